@@ -1,0 +1,62 @@
+"""The errors and warnings that optzero raises, and the wording that they share."""
+
+import difflib
+import importlib
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import ModuleType
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One thing wrong with a config. `path` leads to it from the config's root."""
+
+    path: tuple[str | int, ...]
+    message: str
+    file: str | None = None
+    line: int | None = None
+
+    def __str__(self) -> str:
+        place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
+        path = ".".join(map(str, self.path))
+        text = f"{path}: {self.message}" if path else self.message
+        return f"{place}  {text}" if place else text
+
+
+class ConfigError(ValueError):
+    """A config that cannot be built. `faults` lists everything that is wrong with it."""
+
+    def __init__(self, faults: str | Iterable[Fault]) -> None:
+        self.faults = (Fault((), faults),) if isinstance(faults, str) else tuple(faults)
+        super().__init__(self.faults)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.faults))
+
+
+class ChainWarning(UserWarning):
+    """A chain that runs, but probably not as its author meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, ChainWarning, stacklevel=3)
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """' Did you mean X?' for the nearest of the known names, or nothing if none is near."""
+    by_spelling = {option.lower(): option for option in known}
+    nearest = difflib.get_close_matches(str(name).lower(), by_spelling, n=1)
+    return f" Did you mean {by_spelling[nearest[0]]}?" if nearest else ""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, or says which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{module} is not installed. It comes with optzero's `{extra}` extra: "
+            f'run `pip install ".[{extra}]"` in a clone of optzero.',
+            name=error.name,
+        ) from error

@@ -1,0 +1,176 @@
+"""The kinds of node. Each is told only what it needs, through `state`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, ClassVar, TypeVar
+
+from pydantic import Field
+from torch import Tensor
+
+from optzero.core import fields
+from optzero.core.curvature import Curvature
+from optzero.core.errors import ConfigError
+from optzero.core.flow import Flow
+from optzero.core.node import Branch, Node, Trait, label
+from optzero.core.objective import Objective
+from optzero.core.selector import ParamInfo
+from optzero.core.state import State
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+class Pointwise(Node):
+    """Sees elements, with no notion of shape. Runs fused with its neighbours.
+
+    `apply` is called on flat pieces of many parameters, and may be traced for compiling. So it
+    must not read a tensor's value on the host or branch on a float field (unless that is marked
+    `Static`) or on a coefficient. It may measure: see `State.sum`.
+    """
+
+    def coefficients(self, state: State) -> Mapping[str, float | Sequence[float]]:
+        """Numbers computed on the host, once a step, which `apply` finds in its `state`.
+
+        Here `state` has `step` (from 1), `lr` and the `number` slots, and nothing else.
+        """
+        return {}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        """The new update. Change slots in place, and nothing else."""
+        raise NotImplementedError
+
+    def to_evaluation(self, state: State) -> Tensor:
+        """With `Trait.MODES`: what to subtract from the parameters to evaluate them."""
+        raise NotImplementedError
+
+
+class PerTensor(Node):
+    """Sees one tensor with its shape."""
+
+    stacks: ClassVar[bool] = False
+    """If true, the update and every slot have one more axis in front, along which the engine
+    stacks tensors of equal shape."""
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        """The new update. Change slots in place, and nothing else."""
+        raise NotImplementedError
+
+
+class WholeVector(Node):
+    """Sees all parameters as one vector, and the objective as `state.objective`."""
+
+    def observe(self, update: Tensor, state: State) -> None:
+        """Updates the statistics. Always called, and first."""
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        """The new update. Not called when a later node takes this one's curvature instead."""
+        raise NotImplementedError
+
+    def curvature(self, state: State) -> Curvature:
+        """With `Trait.OFFERS_CURVATURE`: the node's model of the Hessian."""
+        raise NotImplementedError
+
+
+class Search(WholeVector):
+    """Picks the step, given a direction or (with `Trait.USES_CURVATURE`) `state.curvature`.
+
+    `apply` tries steps with `state.objective.moved(step)` and returns the one it accepts. The
+    first trial step or radius is multiplied by `state.lr`.
+    """
+
+    traits = Trait.PROBES | Trait.USES_LR
+
+
+class Reshaping(Node):
+    """Hands a changed objective down the chain. Its slots are those of a whole-vector node."""
+
+    traits = Trait.LOSS
+
+    def apply(self, objective: Objective, state: State) -> Objective:
+        """What later nodes minimise: see `Objective.mapped` and `Objective.with_gradient`."""
+        raise NotImplementedError
+
+
+class Container(Node):
+    """Decides which child chains run. In `state`, each is a function from flow to flow."""
+
+    def run(self, flow: Flow, state: State) -> Flow:
+        raise NotImplementedError
+
+    def routes(self, place: str, param: ParamInfo) -> bool:
+        """Whether the child chain at `place` (`then`, `modules.0`) takes this parameter."""
+        return True
+
+    def current(self, step: int) -> int | None:
+        """If the children take turns: which one runs at this step."""
+        return None
+
+
+class Projection(Node):
+    """Runs a chain in another space, and maps its result back.
+
+    Its methods take and give lists of tensors: all parameters' if it is `joint`, and otherwise
+    one parameter's, each with its own slots. `state.updates` and `state.params` are such lists.
+    """
+
+    modules: Branch = Field(description="The chain that runs in the other space.")
+    project_update: bool = Field(
+        True, description="Whether the chain starts from the update, or else from the gradient."
+    )
+    project_params: bool = Field(
+        False, description="Whether the chain sees the parameters, and so the whole objective."
+    )
+    project_grad: bool = Field(False, description="Whether the chain sees the gradient.")
+    shorthand = "modules"
+    joint: ClassVar[bool] = True
+
+    def shapes(self, shapes: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+        """The shapes that `down` gives for tensors of these shapes."""
+        raise NotImplementedError
+
+    def observe(self, tensors: list[Tensor], state: State) -> None:
+        """Updates the projection from the incoming update."""
+
+    def down(self, tensors: list[Tensor], state: State) -> list[Tensor]:
+        """Maps updates and gradients to the other space."""
+        raise NotImplementedError
+
+    def up(self, tensors: list[Tensor], state: State) -> list[Tensor]:
+        """Maps steps back, to `state.shapes`. For searches it must be the adjoint of `down`."""
+        raise NotImplementedError
+
+
+class UsesHessian(Node):
+    """The fields of a node that multiplies by the Hessian."""
+
+    hvp_method: fields.HvpMethod = Field(
+        "auto", description="Exact products, differences, or exact ones where they can be had."
+    )
+    h: Annotated[float, fields.Search(1e-6, 1e-2, log=True)] = Field(
+        1e-3, gt=0, description="Step of the differences, along the unit vector."
+    )
+    traits = Trait.HESSIAN
+
+    def hessian(self, objective: Objective) -> Curvature:
+        return objective.hessian(self.hvp_method, self.h)
+
+
+class Dense(Node):
+    """The size limit of a node that forms a matrix over all variables."""
+
+    max_entries: int = Field(10**8, ge=1, description="Most entries that one matrix may have.")
+    alternative: ClassVar[str]
+    """The matrix-free method to use instead."""
+
+    def check_fits(self, rows: int, columns: int) -> None:
+        """Call this before allocating: in `declare`, if the size is known by then."""
+        if rows * columns > self.max_entries:
+            raise ConfigError(
+                f"{label(self)} needs a matrix of {rows:,} by {columns:,} entries, over its limit "
+                f"of {self.max_entries:,}. Use {self.alternative}, which is matrix-free, or raise "
+                f"nodes.{label(self)}.max_entries."
+            )
+
+
+def action(method: F) -> F:
+    """Lets users call a whole-vector node's `method(self, state)` as `opt.node(label).method()`."""
+    method.is_action = True  # type: ignore[attr-defined]
+    return method

@@ -1,0 +1,227 @@
+"""The node: a frozen, validated set of fields that says what it needs and holds no state."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, Flag, auto
+from functools import cache
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import PlainValidator, PrivateAttr
+
+from optzero.core.errors import ConfigError, Fault
+from optzero.core.slots import Slot
+from optzero.core.validation import Settings
+
+N = TypeVar("N", bound="Node")
+
+WORDS = ("weight_decay", "betas", "eps", "momentum")
+
+
+class Trait(Flag):
+    """What a node declares about itself. The engine, lint and the reference all read these."""
+
+    NONE = 0
+    LOSS = auto()  # Needs a closure.
+    _PROBES = auto()
+    PROBES = _PROBES | LOSS  # Calls the closure more than once in a step.
+    _HESSIAN = auto()
+    HESSIAN = _HESSIAN | PROBES  # Uses second derivatives at every step: the graph is kept.
+    _ESTIMATES = auto()
+    ESTIMATES = _ESTIMATES | PROBES  # Makes its own gradient, so no backward pass is needed.
+    USES_LR = auto()  # Applies `lr`, so its route gets no LR.
+    ENCLOSES_LR = auto()  # Its branch must give finished steps, so LR goes inside it.
+    OFFERS_CURVATURE = auto()
+    USES_CURVATURE = auto()
+    RANDOM = auto()
+    MODES = auto()  # Keeps other parameters for evaluation than for training.
+    DECAYS = auto()  # Adds weight decay.
+    CLIPS = auto()  # Shortens some updates and not others.
+    IGNORES_SCALE = auto()  # Gives the same result for any multiple of its input.
+    WANTS_GRADIENT = auto()  # Learns curvature from its input, which should be the gradient.
+    GUARDS = auto()  # Protects the nodes after it, so it belongs first.
+
+
+class Role(Enum):
+    """What a child chain is to its parent."""
+
+    OPERAND = auto()  # Transforms the parent's input. It neither counts for `lr` nor gets an LR.
+    BRANCH = auto()  # Part of a route from gradient to step.
+    SOLVER = auto()  # Minimises another function, out of reach of `lr` and torch's words.
+
+
+@dataclass(frozen=True)
+class Child:
+    """Marks a field that holds a chain, or with `many` a list of them."""
+
+    role: Role
+    many: bool = False
+    numbers: bool = False  # A number may stand in a chain's place.
+
+    def validate(self, value: Any) -> Any:
+        if not self.many:
+            return self._one(value)
+        if not isinstance(value, list | tuple) or not value or any(v is None for v in value):
+            raise ValueError(f"expected a list of one or more chains, none null, not {value!r}.")
+        return tuple(map(self._one, value))
+
+    def _one(self, value: Any) -> "Chain | float":
+        if self.numbers and isinstance(value, int | float):
+            if not abs(value) < float("inf"):
+                raise ValueError(f"expected a finite number, not {value}.")
+            return float(value)
+        entries = value if isinstance(value, list | tuple) else [value]
+        return tuple(_as_node(entry) for entry in entries if entry is not None)
+
+
+class Node(Settings):
+    """One step of a chain. Subclass one of its kinds, not this."""
+
+    shorthand: ClassVar[str | None] = None
+    """The field that `{Name: value}` and Python's one positional argument set."""
+    words: ClassVar[Mapping[str, str | tuple[str, ...]]] = {}
+    """Which of torch's words reach this node, and the fields that they set."""
+    traits: ClassVar[Trait] = Trait.NONE
+    slots: ClassVar[Mapping[str, Slot]] = {}
+    aliases: ClassVar[tuple[str, ...]] = ()
+    example: ClassVar[dict[str, Any]]
+    """A whole small config in which the node does its job. By default, the node alone."""
+    exempt: ClassVar[Mapping[str, str]] = {}
+    """The promises of the contract suite that cannot apply to this node, each with its reason."""
+
+    _label: str | None = PrivateAttr(None)
+
+    def __init__(self, /, *short: Any, **fields: Any) -> None:
+        name, field = type(self).__name__, self.shorthand
+        if short and (field is None or len(short) > 1 or field in fields):
+            takes = f"one value without a name, for {field}" if field else "only named settings"
+            known = ", ".join(type(self).model_fields) or "none"
+            raise ConfigError([Fault((), f"{name} takes {takes}. Its fields: {known}.")])
+        super().__init__(**fields, **({field: short[0]} if short and field else {}))
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "example" not in vars(cls):
+            cls.example = {"lr": 0.01, "chain": [cls.__name__]}
+
+    def has(self, trait: Trait) -> bool:
+        """Override this where a trait depends on a field."""
+        return trait in self.traits
+
+    def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
+        """The state for an update of this shape. Override it where `slots` cannot say."""
+        return self.slots
+
+
+Chain = tuple[Node, ...]
+
+
+def _child(role: Role, many: bool = False, numbers: bool = False) -> tuple[Child, Any]:
+    marker = Child(role, many, numbers)
+    return marker, PlainValidator(marker.validate)
+
+
+def _as_node(entry: object) -> Node:
+    from optzero.core.registry import registry  # It imports this module.
+
+    if isinstance(entry, Node):
+        return entry
+    if isinstance(entry, str):
+        try:
+            return registry[entry]()
+        except KeyError as error:
+            raise ValueError(error.args[0]) from None
+    raise ValueError(f"expected a node or a list of nodes, not {entry!r}.")
+
+
+_inner = _child(Role.OPERAND)
+_operand = _child(Role.OPERAND, numbers=True)
+_operands = _child(Role.OPERAND, many=True, numbers=True)
+_branch = _child(Role.BRANCH)
+_branches = _child(Role.BRANCH, many=True)
+_solver = _child(Role.SOLVER)
+
+Inner = Annotated[Chain, _inner[0], _inner[1]]
+Operand = Annotated[Chain | float, _operand[0], _operand[1]]
+Operands = Annotated[tuple[Chain | float, ...], _operands[0], _operands[1]]
+Branch = Annotated[Chain, _branch[0], _branch[1]]
+Branches = Annotated[tuple[Chain, ...], _branches[0], _branches[1]]
+Solver = Annotated[Chain, _solver[0], _solver[1]]
+
+
+@cache
+def child_fields(node: type[Node]) -> Mapping[str, Child]:
+    return {
+        name: marker
+        for name, field in node.model_fields.items()
+        for marker in field.metadata
+        if isinstance(marker, Child)
+    }
+
+
+def children(node: Node) -> Iterator[tuple[str, Child, Chain]]:
+    """Each child chain, with its place in the node (`inner`, `inputs.0`) and its marker."""
+    for name, marker in child_fields(type(node)).items():
+        value = getattr(node, name)
+        for index, chain in enumerate(value if marker.many else [value]):
+            if isinstance(chain, tuple):
+                yield (f"{name}.{index}" if marker.many else name), marker, chain
+
+
+def map_children(node: Node, change: Callable[[str, Child, Chain], Any]) -> dict[str, Any]:
+    """The node's child fields, with `change(place, marker, chain)` for each chain in them."""
+
+    def one(place: str, marker: Child, chain: Chain | float) -> Any:
+        return change(place, marker, chain) if isinstance(chain, tuple) else chain
+
+    return {
+        name: tuple(one(f"{name}.{i}", marker, item) for i, item in enumerate(getattr(node, name)))
+        if marker.many
+        else one(name, marker, getattr(node, name))
+        for name, marker in child_fields(type(node)).items()
+    }
+
+
+def walk(chain: Sequence[Node], solvers: bool = True, at: str = "") -> Iterator[tuple[str, Node]]:
+    """Every node in a chain, parents first, with its path (`1.inner.0`)."""
+    for index, node in enumerate(chain):
+        yield f"{at}{index}", node
+        for place, marker, child in children(node):
+            if solvers or marker.role is not Role.SOLVER:
+                yield from walk(child, solvers, f"{at}{index}.{place}.")
+
+
+def label(node: Node) -> str:
+    """What the config calls this node: its label, or else its type."""
+    return node._label or type(node).__name__
+
+
+def labelled(node: N, name: str) -> N:
+    copy = node.model_copy()
+    copy._label = name
+    return copy
+
+
+def replaced(node: N, **fields: Any) -> N:
+    """A validated copy with some fields changed."""
+    copy = type(node)(**{name: getattr(node, name) for name in node.model_fields_set} | fields)
+    copy._label = node._label
+    return copy
+
+
+def word_value(node: Node, word: str) -> Any:
+    """The node's value of one of torch's words, which it must declare."""
+    fields = node.words[word]
+    if isinstance(fields, str):
+        return getattr(node, fields)
+    return tuple(getattr(node, field) for field in fields)
+
+
+def word_fields(node: type[Node] | Node, word: str, value: Any) -> dict[str, Any]:
+    """The fields that one of torch's words sets in a node: none, unless it declares the word.
+
+    A node with three betas takes a pair as its first two.
+    """
+    fields = node.words.get(word, ())
+    if isinstance(fields, str):
+        return {fields: value}
+    return dict(zip(fields, value, strict=False)) if fields else {}

@@ -1,0 +1,93 @@
+"""Selectors: which parameters a group or a Split's branch takes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from torch import Tensor
+
+from optzero.core.errors import ConfigError
+from optzero.core.functions import as_function
+from optzero.core.validation import Settings
+
+ParamRole = Literal["embedding", "head", "hidden", "vector"]
+
+
+@dataclass(frozen=True, eq=False)
+class ParamInfo:
+    """What is known of a parameter. A tied one has several names and modules."""
+
+    tensor: Tensor
+    role: ParamRole
+    names: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()  # The owners' classes and their bases.
+    guessed: bool = False  # Whether the role comes from shapes alone.
+
+
+def _listed(value: Any) -> Any:
+    return (value,) if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+
+
+class Selector(Settings):
+    """Matches the parameters that meet every condition given."""
+
+    name: Names | None = Field(None, description="Globs, one of which the name must match.")
+    exclude: Names | None = Field(None, description="Globs, none of which the name may match.")
+    module: Names | None = Field(None, description="Class names of the module that owns it.")
+    min_ndim: int | None = Field(None, ge=0, description="Fewest axes.")
+    max_ndim: int | None = Field(None, ge=0, description="Most axes.")
+    role: Annotated[tuple[ParamRole, ...], BeforeValidator(_listed)] | None = Field(
+        None, description="What the parameter is to its model."
+    )
+
+    @model_validator(mode="after")
+    def _check_axes(self) -> "Selector":
+        if self.max_ndim is not None and (self.min_ndim or 0) > self.max_ndim:
+            raise ValueError("min_ndim is above max_ndim, so nothing can match.")
+        return self
+
+    def matches(self, param: ParamInfo) -> bool:
+        if (self.name is not None or self.exclude is not None) and not param.names:
+            raise ConfigError(
+                "A selector matches by name, but the parameters came without names. Pass the "
+                "model or model.named_parameters(), or select by role, min_ndim or max_ndim."
+            )
+        if self.module is not None and not param.modules:
+            raise ConfigError(
+                "A selector matches by module, but only the parameters were passed. Pass the "
+                "model itself, or select by role, min_ndim or max_ndim."
+            )
+
+        def named(globs: tuple[str, ...]) -> bool:
+            return any(fnmatchcase(name, glob) for name in param.names for glob in globs)
+
+        return (
+            (self.name is None or named(self.name))
+            and not named(self.exclude or ())
+            and (self.module is None or any(owner in self.module for owner in param.modules))
+            and (self.min_ndim is None or param.tensor.ndim >= self.min_ndim)
+            and (self.max_ndim is None or param.tensor.ndim <= self.max_ndim)
+            and (self.role is None or param.role in self.role)
+        )
+
+
+def as_match(value: Any) -> Selector | Callable[[Tensor], bool]:
+    if isinstance(value, Mapping):
+        return Selector(**{str(key): item for key, item in value.items()})
+    if isinstance(value, Selector):
+        return value
+    if callable(value) or isinstance(value, str):
+        return as_function(value)
+    raise ValueError(f"expected a selector such as {{min_ndim: 2}}, not {value!r}.")
+
+
+Match = Annotated[Selector | Callable[[Tensor], bool], PlainValidator(as_match)]
+
+
+def matches(match: Selector | Callable[[Tensor], bool], param: ParamInfo) -> bool:
+    return match.matches(param) if isinstance(match, Selector) else bool(match(param.tensor))

@@ -1,0 +1,55 @@
+"""How a node declares its state. The engine allocates it, saves it and hands it back."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One buffer of fixed shape. Build it with the functions below."""
+
+    fill: float = 0.0
+    shape: tuple[int, ...] | None = None  # None: that of the update
+    dtype: torch.dtype | None = None  # None: the engine's choice of float
+    diagonal: bool = False
+    length: int = 0  # of a ring
+    host: bool = False
+
+    def start(self, buffer: Tensor) -> None:
+        """Writes the initial value."""
+        if self.diagonal:
+            buffer.zero_().diagonal(dim1=-2, dim2=-1).fill_(self.fill)
+        else:
+            buffer.fill_(self.fill)
+
+
+def full(
+    value: float, shape: tuple[int, ...] | None = None, dtype: torch.dtype | None = None
+) -> Slot:
+    """A tensor that starts at `value`. In a pointwise node it has the update's shape."""
+    return Slot(value, shape, dtype)
+
+
+def identity(size: int, scale: float = 1.0) -> Slot:
+    """A matrix that starts as `scale` times the identity."""
+    return Slot(scale, (size, size), diagonal=True)
+
+
+def ring(length: int) -> Slot:
+    """For pointwise nodes: a list of `length` buffers, oldest first, which start at zero.
+
+    Overwrite the first with what is to be kept: at the next step it is the last.
+    """
+    return Slot(length=length)
+
+
+def number(value: bool | int | float) -> Slot:
+    """A Python number of the same type as `value`, kept on the host. Assign to change it."""
+    dtype = {bool: torch.bool, int: torch.int64, float: torch.float64}[type(value)]
+    return Slot(value, (), dtype, host=True)
+
+
+zeros = full(0.0)
+ones = full(1.0)

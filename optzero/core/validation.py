@@ -1,0 +1,108 @@
+"""Validated, frozen settings whose faults are worded for the person who wrote the config."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic.fields import FieldInfo
+
+from optzero.core.errors import ConfigError, Fault, suggest
+
+_BOUNDS = {"greater_than", "greater_than_equal", "less_than", "less_than_equal"}
+
+
+class Settings(BaseModel):
+    """A frozen pydantic model that raises `ConfigError`, and never reads `true` as 1."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        validate_default=True,
+        arbitrary_types_allowed=True,
+        defer_build=True,  # Importing the catalogue builds no validator that goes unused.
+    )
+
+    def __init__(self, /, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise ConfigError(_faults(type(self), error)) from None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans(cls, value: Any, info: ValidationInfo) -> Any:
+        items = value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(item, bool) for item in items) and not _takes_booleans(
+            cls, info.field_name
+        ):
+            raise ValueError(
+                f"{value!r} is a boolean (YAML reads true, false, yes, no, on and off so), "
+                "which this field does not take."
+            )
+        return value
+
+
+def annotations(field: FieldInfo) -> Iterator[Any]:
+    """Every type and marker in a field's annotation, however deep in unions and tuples."""
+    pending = [field.annotation, *field.metadata]
+    while pending:
+        item = pending.pop()
+        yield item
+        pending += item.metadata if isinstance(item, FieldInfo) else get_args(item)
+
+
+def interval(field: FieldInfo) -> str | None:
+    """A numeric field's range as it is written in mathematics, such as '[0, 1)'."""
+    bounds = {
+        kind: getattr(item, kind)
+        for item in annotations(field)
+        for kind in ("ge", "gt", "le", "lt")
+        if isinstance(getattr(item, kind, None), int | float)
+    }
+    if not bounds:
+        return None
+    low = f"[{bounds['ge']:g}" if "ge" in bounds else f"({bounds.get('gt', float('-inf')):g}"
+    high = f"{bounds['le']:g}]" if "le" in bounds else f"{bounds.get('lt', float('inf')):g})"
+    return f"{low}, {high}"
+
+
+@cache
+def _takes_booleans(model: type[BaseModel], name: str) -> bool:
+    return any(item is bool or item is Any for item in annotations(model.model_fields[name]))
+
+
+def _faults(model: type[BaseModel], error: ValidationError) -> list[Fault]:
+    """One fault per field: pydantic reports each member of a union that a value missed."""
+    faults: list[Fault] = []
+    by_field: dict[tuple[str | int, ...], list[Mapping[str, Any]]] = {}
+    for detail in error.errors():
+        cause = detail.get("ctx", {}).get("error")
+        path = detail["loc"][:1]
+        if isinstance(cause, ConfigError):
+            faults += [Fault((*path, *inner.path), inner.message) for inner in cause.faults]
+        else:
+            by_field.setdefault(path, []).append(detail)
+    return faults + [Fault(path, _message(model, found)) for path, found in by_field.items()]
+
+
+def _message(model: type[BaseModel], details: list[Mapping[str, Any]]) -> str:
+    first = next((detail for detail in details if detail["type"] in _BOUNDS), details[0])
+    kind, value = first["type"], first["input"]
+    if kind == "value_error":
+        return str(first["ctx"]["error"])
+    name = first["loc"][0] if first["loc"] else None
+    if name not in model.model_fields:
+        fields = ", ".join(model.model_fields) or "none"
+        hint = suggest(name, model.model_fields) or f" Its fields: {fields}."
+        return f"{model.__name__} has no such field.{hint}"
+    field = model.model_fields[name]
+    if kind == "missing":
+        return f"{model.__name__} needs this field. {field.description or ''}".strip()
+    if kind in _BOUNDS:
+        return f"{value} is not in {interval(field)}."
+    wanted = dict.fromkeys(detail["msg"].removeprefix("Input should be ") for detail in details)
+    expected = " or ".join(text.split(", unable to")[0] for text in wanted)
+    choices = [item for item in annotations(field) if isinstance(item, str)]
+    return f"expected {expected}, not {value!r}.{suggest(value, choices)}"

@@ -1,0 +1,1 @@
+"""From a config and parameters to an optimizer."""
