@@ -10,7 +10,7 @@ from optzero.core.functions import as_function
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchRange:
     """The range in which a sweep should look for a field's best value."""
 
     low: float
@@ -26,17 +26,17 @@ class Static:
     """
 
 
-Beta = Annotated[float, Field(ge=0, lt=1), Search(0.8, 0.999)]
-Share = Annotated[float, Field(ge=0, le=1), Search(0, 1)]
-Positive = Annotated[float, Field(gt=0), Search(1e-2, 1e2, log=True)]
-NonNegative = Annotated[float, Field(ge=0), Search(1e-4, 1, log=True)]
-Epsilon = Annotated[float, Field(ge=0), Search(1e-12, 1e-4, log=True)]
-Real = Annotated[float, Search(-1, 1)]
-Count = Annotated[int, Field(ge=1), Search(1, 100, log=True)]
-Power = Annotated[float, Field(gt=0), Search(1, 4), Static()]
+Beta = Annotated[float, Field(ge=0, lt=1), SearchRange(0.8, 0.999)]
+Share = Annotated[float, Field(ge=0, le=1), SearchRange(0, 1)]
+Positive = Annotated[float, Field(gt=0), SearchRange(1e-2, 1e2, log=True)]
+NonNegative = Annotated[float, Field(ge=0), SearchRange(1e-4, 1, log=True)]
+Epsilon = Annotated[float, Field(ge=0), SearchRange(1e-12, 1e-4, log=True)]
+Real = Annotated[float, SearchRange(-1, 1)]
+Count = Annotated[int, Field(ge=1), SearchRange(1, 100, log=True)]
+Power = Annotated[float, Field(gt=0), SearchRange(1, 4), Static()]
 Ord = Annotated[
     Annotated[float, Field(gt=0, allow_inf_nan=True)] | Literal["mad", "std", "var", "sum"],
-    Search(1, 4),
+    SearchRange(1, 4),
     Static(),
 ]
 Distribution = Literal["normal", "uniform", "sphere", "rademacher"]

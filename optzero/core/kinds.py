@@ -144,7 +144,7 @@ class UsesHessian(Node):
     hvp_method: fields.HvpMethod = Field(
         "auto", description="Exact products, differences, or exact ones where they can be had."
     )
-    h: Annotated[float, fields.Search(1e-6, 1e-2, log=True)] = Field(
+    h: Annotated[float, fields.SearchRange(1e-6, 1e-2, log=True)] = Field(
         1e-3, gt=0, description="Step of the differences, along the unit vector."
     )
     traits = Trait.HESSIAN
