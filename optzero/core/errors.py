@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import inspect
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -40,13 +41,23 @@ class ChainWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, ChainWarning, stacklevel=3)
+    """Warns from the line that called into optzero, however far in the cause was found."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "optzero":
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, ChainWarning, stacklevel=level)
+
+
+def shown(value: object) -> str:
+    """A value as a message quotes it: on one line, and cut short if it is long."""
+    text = "null" if value is None else " ".join(repr(value).splitlines())
+    return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
     """' Did you mean X?' for the nearest of the known names, or nothing if none is near."""
     by_spelling = {option.lower(): option for option in known}
-    nearest = difflib.get_close_matches(str(name).lower(), by_spelling, n=1)
+    nearest = difflib.get_close_matches(str(name)[:100].lower(), by_spelling, n=1)
     return f" Did you mean {by_spelling[nearest[0]]}?" if nearest else ""
 
 

@@ -1,0 +1,1 @@
+"""The config language: from files and Python values to a validated blueprint."""

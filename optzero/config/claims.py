@@ -1,0 +1,73 @@
+"""Settles a value that is given in several places, so that no setting is silently ignored."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from optzero.config.document import Findings, Given
+from optzero.core.errors import ConfigError, shown
+from optzero.core.node import Node, child_fields
+from optzero.core.registry import registry
+
+
+def strongest(claims: Sequence[Given]) -> list[Given]:
+    """The claims that no other outranks. They must agree."""
+    top = max(claim.rank for claim in claims)
+    return [claim for claim in claims if claim.rank == top]
+
+
+def conflict(what: str, first: Given, second: Given, findings: Findings, note: str = "") -> None:
+    removals = " or ".join(f"'{claim.removal}'" for claim in (first, second) if claim.removal)
+    remedy = f"Keep one, with the override {removals}." if removals else "Keep one."
+    values = f"{shown(second.value)} here and {shown(first.value)} at {first}"
+    findings.refuse(second, f"{what} is {values}. {remedy}{note}")
+
+
+def construct(
+    node: type[Node], claims: Mapping[str, Sequence[Given]], place: Given, findings: Findings
+) -> Node | None:
+    """The node with the fields claimed, or None if one of them is refused."""
+    chosen = {name: rivals[0] for name, rivals in claims.items()}
+    built = validated(node, node, chosen, place, findings)
+    for name, (first, *others) in claims.items():
+        for other in others:
+            if other.value == first.value and type(other.value) is type(first.value):
+                continue
+            # "1e-3" and 0.001 agree, which shows only once both are validated.
+            rival = validated(node, node, chosen | {name: other}, place, findings)
+            if built and rival and getattr(built, name) != getattr(rival, name):
+                conflict(f"{node.__name__}'s {name}", first, other, findings)
+    return built
+
+
+def validated(
+    node: type[Node],
+    make: Callable[..., Node],
+    fields: Mapping[str, Given],
+    place: Given,
+    findings: Findings,
+) -> Node | None:
+    """`make(**fields)`, or None, with each fault put where the field at fault was written."""
+    try:
+        return make(**{name: given.value for name, given in fields.items()})
+    except ConfigError as error:
+        for fault in error.faults:
+            name = str(fault.path[0]) if fault.path else ""
+            if name in fields:
+                message = fault.message + _note(node, name, fields[name])
+                findings.refuse(fields[name], message, fault.path[1:])
+            else:
+                findings.refuse(place, fault.message, fault.path)
+    return None
+
+
+def _note(node: type[Node], name: str, given: Given) -> str:
+    if name == "_target_":
+        return " Only Hydra instantiates a _target_. Name the node with `type`."
+    if name in node.model_fields:
+        renamed = given.path[-1] != name and name not in child_fields(node)
+        return f" It sets {node.__name__}'s {name}." if renamed else ""
+    if name == "lr":
+        return " Write lr at the top level."
+    retyped = given.path[-3:-2] == ("nodes",) and str(given.path[-2]) not in registry
+    if retyped and any(name in other.model_fields for other in registry.values()):
+        return f" If an earlier type left it behind, remove it with the override '{given.removal}'."
+    return ""

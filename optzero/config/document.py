@@ -1,0 +1,93 @@
+"""Config data that remembers where it was written, and the faults found in it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from optzero.core.errors import ConfigError, Fault
+
+T = TypeVar("T")
+Keys = tuple[str | int, ...]
+
+
+def dotted(path: Keys) -> str:
+    return ".".join(map(str, path))
+
+
+@dataclass(frozen=True)
+class Document:
+    """Plain data, which is never changed in place, and the line of each path in its file."""
+
+    data: Any
+    file: str | None = None
+    lines: Mapping[Keys, int | None] = field(default_factory=dict)  # None: set by an override
+    root: Keys = ()  # Where the data sits in a larger config. Paths start above it.
+
+    def fault(self, path: Keys, message: str) -> Fault:
+        starts = (path[:length] for length in range(len(path), -1, -1))
+        line = next((self.lines[start] for start in starts if start in self.lines), None)
+        return Fault(path, message, self.file, line)
+
+    def error(self, path: Keys, message: str) -> ConfigError:
+        return ConfigError([self.fault(path, message)])
+
+
+@dataclass(frozen=True)
+class Given:
+    """A value and its place. A higher `rank` beats a lower one, as a user beats a preset."""
+
+    value: Any
+    path: Keys
+    document: Document
+    rank: int = 0
+    removal: str | None = None  # The override that takes it out, if there is one.
+
+    def __getitem__(self, key: str | int) -> "Given":
+        path = (*self.path, key)
+        return Given(self.value[key], path, self.document, self.rank, f"~{dotted(path)}")
+
+    def items(self) -> Iterator[tuple[str, "Given"]]:
+        return ((key, self[key]) for key in self.value)
+
+    def elements(self) -> list["Given"]:
+        return [self[index] for index in range(len(self.value))]
+
+    def holding(self, value: Any) -> "Given":
+        return replace(self, value=value)
+
+    def fault(self, message: str, below: Keys = ()) -> Fault:
+        return self.document.fault((*self.path, *below), message)
+
+    def __str__(self) -> str:
+        fault = self.fault("")
+        return dotted(self.path) + (f" ({fault.file}:{fault.line})" if fault.line else "")
+
+
+class Findings:
+    """Everything that is wrong with a config, or doubtful, each listed once."""
+
+    def __init__(self) -> None:
+        self.faults: list[Fault] = []
+        self.warnings: list[Fault] = []
+
+    def refuse(self, given: Given, message: str, below: Keys = ()) -> None:
+        self.faults.append(given.fault(message, below))
+
+    def warn(self, given: Given, message: str) -> None:
+        self.warnings.append(given.fault(message))
+
+    def attempt(self, given: Given, make: Callable[[Any], T]) -> T | None:
+        """`make(given.value)`, or None, with whatever it objected to put down to `given`."""
+        try:
+            return make(given.value)
+        except ConfigError as error:
+            for fault in error.faults:
+                self.refuse(given, fault.message, fault.path)
+        except ValueError as error:
+            self.refuse(given, str(error))
+        return None
+
+    def raise_faults(self) -> None:
+        if self.faults:
+            in_order = sorted(self.faults, key=lambda fault: (fault.file or "", fault.line or 0))
+            raise ConfigError(dict.fromkeys(in_order))

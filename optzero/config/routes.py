@@ -1,0 +1,52 @@
+"""The rule that every route from gradient to step applies `lr` once."""
+
+from optzero.core.node import Chain, Child, Node, Role, Trait, children, map_children, replaced
+from optzero.core.registry import registry
+
+
+def branches(node: Node) -> list[Chain]:
+    return [chain for _, marker, chain in children(node) if marker.role is Role.BRANCH]
+
+
+def applies_lr(node: Node) -> bool:
+    """Whether routes through this node have had `lr` applied when they leave it."""
+    return (
+        node.has(Trait.USES_LR)
+        or node.has(Trait.ENCLOSES_LR)
+        or any(applies_lr(inner) for branch in branches(node) for inner in branch)
+    )
+
+
+def applies_lr_itself(node: Node) -> bool:
+    return node.has(Trait.USES_LR) and not node.has(Trait.ENCLOSES_LR)
+
+
+def with_lr(chain: Chain) -> Chain:
+    """The chain with LR at the end of each route that lacks a consumer."""
+    if not any(map(applies_lr, chain)):
+        return (*chain, registry["LR"]())
+    return tuple(map(_with_lr_inside, chain))
+
+
+def _with_lr_inside(node: Node) -> Node:
+    if applies_lr_itself(node) or not applies_lr(node) or not branches(node):
+        return node
+
+    def complete(place: str, marker: Child, chain: Chain) -> Chain:
+        return with_lr(chain) if marker.role is Role.BRANCH else chain
+
+    return replaced(node, **map_children(node, complete))
+
+
+def needs_lr(chain: Chain) -> bool:
+    """Whether some route leaves the size of its steps to `lr`, so that 1 is no safe default."""
+    return not any(map(_sizes_steps, chain))
+
+
+def _sizes_steps(node: Node) -> bool:
+    if node.has(Trait.OFFERS_CURVATURE) or node.has(Trait.USES_LR | Trait.PROBES):
+        return True
+    if branches(node):
+        return not any(map(needs_lr, branches(node)))
+    # A node that does its job with `lr` at 1 chooses the size itself.
+    return node.example.get("lr", 1) == 1 and len(node.example.get("chain", ())) == 1
