@@ -1,0 +1,49 @@
+# The primary config of `optzero run`. See docs/sweeps.md.
+defaults:
+  - _self_
+  - task: text
+  - optimizer: adamw
+  - sweep: null
+
+seed: 0
+device: cpu
+threads: null
+
+# A run ends at whichever comes first. Either may be null.
+steps: 1000
+seconds: null
+
+lr_scale: 1
+schedule: constant
+warmup: 0
+
+eval_every: 20
+metric: loss
+maximize: false
+checkpoint_seconds: 30
+
+# The settings that the Optuna sweeper searches, as globs: [lr, Adam.*]
+search: []
+dry_run: false
+
+hydra:
+  job:
+    name: run
+    chdir: false
+  callbacks:
+    optzero:
+      _target_: optzero.lab.preflight.Preflight
+  help:
+    template: |
+      usage: optzero run [-m] [KEY=VALUE ...]
+             optzero run --resume DIR
+
+      Trains a task with an optimizer. With -m, each KEY=A,B,C is swept.
+      `optimizer`, `task` and `sweep` take one of the names below, or a YAML file.
+
+      $APP_CONFIG_GROUPS
+
+      Settings:
+
+      $CONFIG
+      For Hydra's own flags, see --hydra-help.

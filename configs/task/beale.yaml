@@ -1,0 +1,5 @@
+# @package _global_
+task:
+  _target_: optzero.lab.tasks.functions.Beale
+steps: 200
+eval_every: 1

@@ -1,0 +1,6 @@
+# @package _global_
+task:
+  _target_: optzero.lab.tasks.functions.Rastrigin
+  dimensions: 2
+steps: 200
+eval_every: 1

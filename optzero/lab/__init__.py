@@ -1,0 +1,1 @@
+"""Tasks, the training loop behind `optzero run`, and the reports of `optzero report`."""

@@ -1,0 +1,53 @@
+"""The points that a sweep will visit, as lists of overrides."""
+
+import itertools
+from collections.abc import Iterable
+
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import IntervalSweep
+
+from optzero.core.errors import ConfigError
+
+
+def bare_key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def axes(overrides: Iterable[str], intervals: bool) -> list[list[str]]:
+    """For each key, the overrides that it takes in turn. An interval gives its two ends."""
+    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    found = {}
+    for override in parser.parse_overrides(list(overrides)):
+        key, value = override.get_key_element(), override.value()
+        if isinstance(value, IntervalSweep):
+            if not intervals:
+                raise ConfigError(
+                    f"{override.input_line}: a grid cannot hold an interval. List the values, "
+                    "or add hydra/sweeper=optuna."
+                )
+            values = [str(value.start), str(value.end)]
+        elif override.is_sweep_override():
+            values = list(override.sweep_string_iterator())
+        else:
+            values = [override.get_value_element_as_str()]
+        if not values:
+            raise ConfigError(f"{override.input_line} gives no values to sweep.")
+        found[key] = [f"{key}={value}" for value in values]
+    return list(found.values())
+
+
+def every_point(axes: list[list[str]]) -> list[list[str]]:
+    """In the order of Hydra's basic sweeper."""
+    return [list(point) for point in itertools.product(*axes)]
+
+
+def one_at_a_time(axes: list[list[str]]) -> list[list[str]]:
+    """Each value of each axis, with the other axes at their first."""
+    first = [axis[0] for axis in axes]
+    others = (
+        [*first[:index], value, *first[index + 1 :]]
+        for index, axis in enumerate(axes)
+        for value in axis[1:]
+    )
+    return [first, *others]

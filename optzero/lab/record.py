@@ -1,0 +1,127 @@
+"""What a run leaves in its folder, written so that a kill never damages it."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from optzero.core.errors import ConfigError
+
+CHECKPOINT = "checkpoint.pt"
+METRICS = "metrics.json"
+PLAN = "plan.json"
+
+Status = Literal["finished", "unfinished", "diverged", "failed"]
+
+
+class Record(BaseModel):
+    """The contents of `metrics.json`."""
+
+    status: Status = "unfinished"
+    reason: str = ""
+    task: str
+    metric: str
+    maximize: bool
+    labels: dict[str, str]
+    """The overrides that made this run."""
+    step: int = 0
+    train_seconds: float = 0
+    eval_seconds: float = 0
+    history: list[dict[str, float]] = []
+    """For each evaluation: `step`, `seconds` of training, `train_loss` and the task's metrics."""
+    optimizer: dict[str, Any] = {}
+    """The optimizer's config as it was built, after `lr_scale`."""
+    identity: dict[str, Any] = {}
+    machine: str = ""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    @property
+    def score(self) -> float | None:
+        return self.history[-1][self.metric] if self.status == "finished" else None
+
+    def save(self, folder: Path) -> None:
+        with replacing(folder / METRICS) as file:
+            file.write(self.model_dump_json(indent=1).encode())
+
+    @classmethod
+    def load(cls, folder: Path) -> "Record":
+        try:
+            return cls.model_validate_json((folder / METRICS).read_bytes())
+        except ValidationError as error:
+            raise ConfigError(
+                f"{folder / METRICS} is not a record of `optzero run` "
+                f"({error.errors()[0]['msg']}). Move it, or use another folder."
+            ) from error
+
+
+class Plan(BaseModel):
+    """The contents of `plan.json`: how to repeat a command, and the runs that it should make."""
+
+    arguments: list[str]
+    cwd: str
+    sweep: bool
+    count: int
+    runs: list[Record] = []
+    """Those that are known beforehand: a search chooses its own as it goes."""
+    search: dict[str, Any] = {}
+    """What a search must share with this one to continue it."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        with replacing(folder / PLAN) as file:
+            file.write(self.model_dump_json(indent=1).encode())
+
+    @classmethod
+    def load(cls, folder: Path) -> "Plan":
+        try:
+            return cls.model_validate_json((folder / PLAN).read_bytes())
+        except (OSError, ValidationError) as error:
+            raise ConfigError(
+                f"{folder} has no readable {PLAN}. Name the top folder of a run or a sweep."
+            ) from error
+
+
+def earlier_record(folder: Path, identity: dict[str, Any]) -> Record | None:
+    """The record that this same run left in `folder`. Another run's is never overwritten."""
+    if not (folder / METRICS).exists():
+        return None
+    record = Record.load(folder)
+    if record.status == "failed" and not (folder / CHECKPOINT).exists():
+        return None  # There is nothing to lose, and the cause may have been mended.
+    found = list(changes(record.identity, json.loads(json.dumps(identity))))
+    if found:
+        raise ConfigError(
+            f"{folder} holds a run with other settings: {'; '.join(found)}. "
+            "Use another folder, or continue that run with --resume."
+        )
+    return record
+
+
+def changes(old: Any, new: Any, path: str = "") -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in {**old, **new}:
+            inner = f"{path}.{key}" if path else key
+            yield from changes(old.get(key, "unset"), new.get(key, "unset"), inner)
+    elif old != new:
+        yield f"{path} was {old} and is now {new}"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once all of it is on disk."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,89 @@
+"""`optzero report`: turns a folder of runs into a ranking, CSV, a page and the winner's YAML."""
+
+import argparse
+import re
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from optzero.core.errors import ConfigError, require
+from optzero.lab.console import say
+from optzero.lab.report import wording
+from optzero.lab.report.ranking import Ranking, rank
+from optzero.lab.report.runs import survey
+from optzero.lab.report.sheets import write_sheets
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="optzero report",
+        description="Ranks the runs under a folder, and writes CSV, an HTML page and the winner.",
+    )
+    parser.add_argument("folder", type=Path, help="a sweep's folder, or one that holds several")
+    parser.add_argument("--out", type=Path, help="where to write; by default, the same folder")
+    parser.add_argument(
+        "--baseline",
+        metavar="LABEL",
+        help="add the steps and seconds needed to match the best run so labelled, as in adamw",
+    )
+    try:
+        arguments = parser.parse_args(argv)
+        _report(arguments.folder, arguments.out or arguments.folder, arguments.baseline)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except (ConfigError, ModuleNotFoundError) as error:
+        say(str(error), error=True)
+        return 1
+    except OSError as error:
+        say(f"{error.filename}: {error.strerror}. Name another folder with --out.", error=True)
+        return 1
+    return 0
+
+
+def _report(folder: Path, out: Path, baseline: str | None) -> None:
+    found = survey(folder)
+    rankings = rank(found.runs, baseline)
+    for ranking in rankings:
+        _show(ranking)
+    for line in (f"{wording.tally(run.record for run in found.runs)}.", *found.remarks):
+        say(line)
+    out.mkdir(parents=True, exist_ok=True)
+    for path in (*write_sheets(rankings, out), *_write_winners(rankings, out)):
+        say(f"Wrote {path}")
+    require("matplotlib", extra="lab")
+    from optzero.lab.report.page import page
+
+    (out / "report.html").write_text(page(rankings, found), encoding="utf-8")
+    say(f"Wrote {out / 'report.html'}")
+
+
+def _show(ranking: Ranking) -> None:
+    columns = wording.columns(ranking)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for column in columns:
+        table.add_column(Text(column.title), justify="right" if column.numeric else "left")
+    for index, entry in enumerate(ranking.entries):
+        style = {1: "bold", None: "dim"}.get(entry.rank)
+        table.add_row(*(Text(column.cells[index]) for column in columns), style=style)
+    say(f"{ranking.task}, by {wording.goal(ranking)}")
+    # At its full width, since a narrow terminal or a pipe would cut digits off.
+    console = Console(width=10_000)
+    console.print(table)
+    for note in wording.notes(ranking):
+        say(note)
+    if ranking.winner is not None:
+        say(f"\n{wording.winner_yaml(ranking)}")
+
+
+def _write_winners(rankings: list[Ranking], out: Path) -> list[Path]:
+    paths = []
+    for ranking in rankings:
+        suffix = re.sub(r"[^\w.-]", "_", f"-{ranking.task}-{ranking.metric}")
+        path = out / f"best{suffix if len(rankings) > 1 else ''}.yaml"
+        if ranking.winner is not None:
+            path.write_text(wording.winner_yaml(ranking), encoding="utf-8")
+            paths.append(path)
+    return paths

@@ -1,0 +1,234 @@
+"""Reads the runs under a folder, pools their seeds and ranks them."""
+
+import json
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from optzero.core.errors import ConfigError, suggest
+from optzero.lab.report.runs import Run
+
+Point = dict[str, float]
+
+# Overrides that do not tell one entry of a ranking from another.
+_NOT_COMPARED = ("seed", "task", "sweep", "search", "checkpoint_seconds", "dry_run")
+
+
+@dataclass
+class Entry:
+    """One setting of the swept values, with a run for each seed."""
+
+    labels: dict[str, str]
+    runs: list[Run]
+    rank: int | None = None
+    edges: list[str] = field(default_factory=list)
+    """Where this is the best of its family: the swept numbers that lie on the grid's edge."""
+
+    @property
+    def finished(self) -> list[Run]:
+        return [run for run in self.runs if run.record.status == "finished"]
+
+    @property
+    def broken(self) -> bool:
+        return any(run.record.status in ("diverged", "failed") for run in self.runs)
+
+    @property
+    def status(self) -> str:
+        statuses = [run.record.status for run in self.runs]
+        if len(set(statuses)) == 1:
+            return statuses[0]
+        others = sorted(set(statuses) - {"finished"})
+        return ", ".join(f"{statuses.count(s)} of {len(statuses)} {s}" for s in others)
+
+    def finals(self, name: str) -> list[float]:
+        """The last value of a metric, or of `step` or `seconds`, in each finished run."""
+        ends = (run.record.history[-1] for run in self.finished)
+        return [end[name] for end in ends if name in end]
+
+    def mean(self, name: str) -> float | None:
+        return statistics.fmean(values) if (values := self.finals(name)) else None
+
+    def spread(self, name: str) -> float | None:
+        """The sample standard deviation over seeds."""
+        return statistics.stdev(values) if len(values := self.finals(name)) > 1 else None
+
+    def curve(self, name: str) -> list[Point]:
+        """`step`, `seconds`, and the `mean`, `low` and `high` of a metric over the seeds."""
+        runs = self.finished or [r for r in self.runs if r.record.status == "unfinished"]
+        histories = [[p for p in run.record.history if name in p] for run in runs]
+        histories = [history for history in histories if history]
+        # Under a time budget, seeds end at different steps. Their ends are pooled all the same.
+        columns = [c for c in zip(*histories, strict=False) if len({p["step"] for p in c}) == 1]
+        if self.finished and any(len(history) > len(columns) for history in histories):
+            columns.append(tuple(history[-1] for history in histories))
+        return [
+            {
+                "step": statistics.fmean(point["step"] for point in column),
+                "seconds": statistics.fmean(point["seconds"] for point in column),
+                "mean": statistics.fmean(point[name] for point in column),
+                "low": min(point[name] for point in column),
+                "high": max(point[name] for point in column),
+            }
+            for column in columns
+        ]
+
+
+@dataclass
+class Ranking:
+    """The entries that share a task and a metric, best first."""
+
+    task: str
+    metric: str
+    maximize: bool
+    keys: list[str]
+    entries: list[Entry]
+    baseline: Entry | None = None
+
+    @property
+    def winner(self) -> Entry | None:
+        return self.entries[0] if self.entries[0].rank else None
+
+    def is_numeric(self, key: str) -> bool:
+        return all(number(entry.labels[key]) is not None for entry in self.entries)
+
+    def families(self) -> dict[tuple[str, ...], list[Entry]]:
+        """The entries that differ only in numbers, in the order of each family's best."""
+        named = [key for key in self.keys if not self.is_numeric(key)]
+        found = defaultdict(list)
+        for entry in self.entries:
+            found[tuple(entry.labels[key] for key in named)].append(entry)
+        return dict(found)
+
+    def reaches_baseline(self, entry: Entry) -> Point | None:
+        """The first point at which an entry's mean curve is as good as the baseline's end."""
+        target = self.baseline.mean(self.metric) if self.baseline else None
+        if target is None or not entry.finished:
+            return None
+        sign = -1 if self.maximize else 1
+        return next((p for p in entry.curve(self.metric) if sign * (p["mean"] - target) <= 0), None)
+
+
+def rank(runs: Iterable[Run], baseline: str | None = None) -> list[Ranking]:
+    """One ranking for each task. `baseline` is the label of the entry that others are timed to."""
+    by_task = defaultdict(list)
+    for run in runs:
+        by_task[run.record.task, run.record.metric, run.record.maximize].append(run)
+    rankings = []
+    for (task, metric, maximize), own in by_task.items():
+        entries = _pool(own)
+        keys = [
+            key
+            for key in dict.fromkeys(key for entry in entries for key in entry.labels)
+            if key == "optimizer" or len({entry.labels.get(key) for entry in entries}) > 1
+        ]
+        for entry in entries:
+            entry.labels = {key: entry.labels.get(key, "") for key in keys}
+        ranking = Ranking(task, metric, maximize, keys, entries)
+        _order(ranking)
+        _flag_edges(ranking)
+        if baseline is not None:
+            ranking.baseline = _find(ranking, baseline)
+        rankings.append(ranking)
+    return rankings
+
+
+def number(text: str) -> float | None:
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
+
+
+def _pool(runs: list[Run]) -> list[Entry]:
+    given = dict.fromkeys(key for run in runs for key in run.record.labels)
+    keys = [key for key in given if key not in _NOT_COMPARED]
+    by_labels = defaultdict(list)
+    for run in runs:
+        by_labels[tuple(_label(run, key) for key in keys)].append(run)
+    entries = []
+    for values, alike in by_labels.items():
+        labels = dict(zip(keys, values, strict=True))
+        if len({json.dumps(_unseeded(r.record.identity), sort_keys=True) for r in alike}) == 1:
+            entries.append(Entry(labels, _one_per_seed(alike)))
+            continue
+        # Two commands may give one name to different things, such as a file that was edited.
+        origins = list(dict.fromkeys(run.origin for run in alike))
+        for origin in origins:
+            own = _one_per_seed([run for run in alike if run.origin == origin])
+            entries.append(Entry(labels | _folder_label(origin, origins), own))
+    return entries
+
+
+def _folder_label(origin: Path, origins: list[Path]) -> dict[str, str]:
+    return {"folder": str(origin)} if len(origins) > 1 else {}
+
+
+def _label(run: Run, key: str) -> str:
+    """What a run was given for `key`, or else what its config held. `1e-3` and `0.001` agree."""
+    text = run.record.labels.get(key)
+    if text is None:
+        held: Any = run.record.identity
+        for part in key.split("."):
+            held = held.get(part, "default") if isinstance(held, Mapping) else "default"
+        text = held if isinstance(held, str) else json.dumps(held)
+    value = number(text)
+    if value is None or key == "optimizer" or text.isdigit():
+        return text
+    return repr(value).removesuffix(".0")
+
+
+def _unseeded(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {key: _unseeded(value) for key, value in config.items() if key != "seed"}
+
+
+def _one_per_seed(runs: list[Run]) -> list[Run]:
+    """A run made twice is one sample, and a finished copy stands for an unfinished one."""
+    ordered = sorted(runs, key=lambda run: run.record.status != "unfinished")
+    by_seed = {run.record.identity["seed"]: run for run in ordered}
+    return [by_seed[seed] for seed in sorted(by_seed)]
+
+
+def _order(ranking: Ranking) -> None:
+    def badness(entry: Entry) -> tuple[bool, bool, float, float]:
+        score = entry.mean(ranking.metric)
+        signed = -(score or 0) if ranking.maximize else score or 0
+        # The mean of the seeds that survived flatters a setting under which others diverged.
+        # Rounding lets equal accuracies tie, and the loss decide.
+        return score is None, entry.broken, float(f"{signed:.7g}"), entry.mean("loss") or 0
+
+    ranking.entries.sort(key=badness)
+    for place, entry in enumerate(ranking.entries, start=1):
+        entry.rank = place if entry.finished else None
+
+
+def _flag_edges(ranking: Ranking) -> None:
+    for family in ranking.families().values():
+        best = family[0]
+        for key in ranking.keys:
+            value = number(best.labels[key])
+            tried = {n for entry in family if (n := number(entry.labels[key])) is not None}
+            if best.rank is None or value is None or len(tried) < 2 or key == "optimizer":
+                continue
+            if value == max(tried):
+                best.edges.append(f"the largest {key}")
+            elif value == min(tried) and value != 0:  # Zero switches a thing off: no less exists.
+                best.edges.append(f"the smallest {key}")
+
+
+def _find(ranking: Ranking, label: str) -> Entry:
+    finished = [entry for entry in ranking.entries if entry.rank]
+    for entry in finished:
+        if label in entry.labels.values():
+            return entry
+    known = {value for entry in finished for value in entry.labels.values()}
+    raise ConfigError(
+        f"--baseline: no finished run of {ranking.task} is labelled {label}."
+        + suggest(label, known)
+    )

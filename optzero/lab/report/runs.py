@@ -1,0 +1,59 @@
+"""Finds the runs under a folder, including those that never started."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from optzero.core.errors import ConfigError
+from optzero.lab.record import METRICS, PLAN, Plan, Record
+
+
+@dataclass
+class Run:
+    record: Record
+    folder: Path | None
+    """Relative to the report's folder. A run that never started has none."""
+    origin: Path
+    """The top folder of the command that made it."""
+
+
+@dataclass
+class Survey:
+    runs: list[Run] = field(default_factory=list)
+    commands: list[list[str]] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    """What a reader must know is missing."""
+
+
+def survey(root: Path) -> Survey:
+    if not root.is_dir():
+        raise ConfigError(f"{root} is not a folder. Name one that `optzero run` wrote.")
+    found = Survey()
+    plans = {}
+    for path in sorted(root.rglob(PLAN)):
+        try:
+            plans[path.parent.relative_to(root)] = Plan.load(path.parent)
+        except ConfigError:
+            found.remarks.append(f"{path.relative_to(root)} cannot be read, and is left out.")
+    for path in sorted(root.rglob(METRICS), key=lambda path: (len(str(path)), path)):
+        folder = path.parent.relative_to(root)
+        origin = next((above for above in (folder, *folder.parents) if above in plans), folder)
+        try:
+            found.runs.append(Run(Record.load(path.parent), folder, origin))
+        except ConfigError:
+            found.remarks.append(f"{path.relative_to(root)} cannot be read, and is left out.")
+    for origin, plan in plans.items():
+        found.commands.append(plan.arguments)
+        started = [run.record.identity for run in found.runs if run.origin == origin]
+        if not plan.runs and len(started) < plan.count:
+            found.remarks.append(
+                f"The search is unfinished: {len(started)} of its {plan.count} trials have started."
+            )
+        for record in plan.runs:
+            if record.identity in started:
+                started.remove(record.identity)
+            else:
+                found.runs.append(Run(record, None, origin))
+    if not found.runs:
+        problem = f"{root} holds no runs. Name a folder that `optzero run` wrote."
+        raise ConfigError("\n".join([problem, *found.remarks]))
+    return found

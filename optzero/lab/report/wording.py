@@ -1,0 +1,155 @@
+"""The cells and sentences that the terminal and the page share."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import yaml
+
+from optzero.lab.record import Record
+from optzero.lab.report.ranking import Entry, Ranking, number
+
+EDGE = "†"
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    cells: list[str]
+    numeric: bool = True
+
+
+def short_key(key: str) -> str:
+    return key.removeprefix("optimizer.").removeprefix("nodes.")
+
+
+def short_value(text: str) -> str:
+    """A search's seventeen digits are cut to four. The CSV and the winner keep them all."""
+    value = number(text)
+    return f"{value:.4g}" if value is not None and len(text) > 10 else text
+
+
+def name(ranking: Ranking, entry: Entry) -> str:
+    """An entry in a few words: `adamw, lr 0.003`."""
+    return ", ".join(
+        value if key == "optimizer" else f"{short_key(key)} {short_value(value)}"
+        for key in ranking.keys
+        if (value := entry.labels[key])
+    )
+
+
+def tally(records: Iterable[Record]) -> str:
+    counts = Counter(record.status for record in records)
+    parts = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+    return f"{counts.total()} run{'s' * (counts.total() != 1)}: {parts}"
+
+
+def goal(ranking: Ranking) -> str:
+    return (
+        f"final validation {ranking.metric} ({'higher' if ranking.maximize else 'lower'} is better)"
+    )
+
+
+def columns(ranking: Ranking) -> list[Column]:
+    entries = ranking.entries
+    found = [Column("#", [f"{EDGE * bool(e.edges)}{e.rank or '–'}" for e in entries])]
+    for key in ranking.keys:
+        cells = [short_value(entry.labels[key]) for entry in entries]
+        found.append(Column(short_key(key), cells, ranking.is_numeric(key)))
+    if "lr_scale" in ranking.keys:
+        lrs = (str(entry.runs[0].record.optimizer.get("lr", "")) for entry in entries)
+        found.append(Column("scaled lr", [short_value(lr) for lr in lrs]))
+    for metric in dict.fromkeys([ranking.metric, "loss"]):
+        if metric == ranking.metric or any(entry.finals(metric) for entry in entries):
+            found.append(Column(metric, [_estimate(entry, metric) for entry in entries]))
+    if len({entry.mean("step") for entry in entries if entry.finished}) > 1:
+        found.append(Column("steps", [_optional(entry.mean("step"), ".0f") for entry in entries]))
+    found.append(Column("seconds", [_optional(entry.mean("seconds"), ".2f") for entry in entries]))
+    if ranking.baseline is not None:
+        reached = [ranking.reaches_baseline(entry) or {} for entry in entries]
+        found += [
+            Column("steps to baseline", [_optional(p.get("step"), ".0f") for p in reached]),
+            Column("seconds to baseline", [_optional(p.get("seconds"), ".2f") for p in reached]),
+        ]
+    if any(len(entry.runs) > 1 for entry in entries):
+        found.append(Column("seeds", [str(len(entry.finished)) for entry in entries]))
+    if any(entry.status != "finished" for entry in entries):
+        found.append(Column("status", [entry.status for entry in entries], numeric=False))
+    return found
+
+
+def notes(ranking: Ranking) -> list[str]:
+    """What to know before trusting the table."""
+    found = [
+        f"{EDGE} {name(ranking, entry)} is on the edge of the grid, with "
+        f"{' and '.join(entry.edges)} tried. A better value may lie beyond."
+        for entry in ranking.entries
+        if entry.edges
+    ]
+    if ranking.baseline is not None:
+        found.append(
+            f"The baseline is the final {ranking.metric} of {name(ranking, ranking.baseline)}."
+        )
+    if ranking.winner is None:
+        found.append("No run has finished, so there is no winner.")
+    elif ranking.winner.broken:
+        found.append("Every setting diverged or failed on some seed, including the best.")
+    if _is_close(ranking):
+        found.append("The first two are less than two standard errors apart: too close to call.")
+    for entry in ranking.entries:
+        reasons = (run.record.reason for run in entry.runs if run.record.status == "failed")
+        found += [f"{name(ranking, entry)} failed: {reason}" for reason in dict.fromkeys(reasons)]
+    return found
+
+
+def winner_yaml(ranking: Ranking) -> str:
+    """The best optimizer, for a Hydra config or for `optzero run optimizer=best.yaml`."""
+    winner = ranking.winner
+    assert winner is not None
+    record = winner.finished[0].record
+    comments = [f"{ranking.task}: {ranking.metric} {_estimate(winner, ranking.metric)}"]
+    beside = {
+        key: value
+        for key, value in winner.labels.items()
+        if key.split(".")[0] not in ("optimizer", "lr_scale", "folder")
+    }
+    for key, plain in (("schedule", "constant"), ("warmup", 0)):
+        if record.identity[key] != plain:
+            beside[key] = record.identity[key]
+    if beside:
+        comments.append("with " + " ".join(f"{key}={value}" for key, value in beside.items()))
+    head = "".join(f"# {' '.join(comment.split())}\n" for comment in comments)
+    # Dumped key by key, so that short lists stay on one line but the top level never does.
+    return head + "".join(
+        yaml.safe_dump(
+            {key: value},
+            default_flow_style=None if isinstance(value, dict | list) else False,
+            sort_keys=False,
+            allow_unicode=True,
+        )
+        for key, value in record.optimizer.items()
+    )
+
+
+def _is_close(ranking: Ranking) -> bool:
+    samples = [entry.finals(ranking.metric) for entry in ranking.entries[:2]]
+    if len(samples) < 2 or min(map(len, samples)) < 2:
+        return False
+    error = math.sqrt(sum(statistics.variance(each) / len(each) for each in samples))
+    return abs(statistics.fmean(samples[0]) - statistics.fmean(samples[1])) < 2 * error
+
+
+def _estimate(entry: Entry, metric: str) -> str:
+    mean, spread = entry.mean(metric), entry.spread(metric)
+    if mean is None:
+        return "–"
+    if mean != 0 and not 0.01 <= abs(mean) < 1000:
+        return f"{mean:.2e}" + ("" if spread is None else f" ± {spread:.1e}")
+    digits = 4 if abs(mean) < 10 else 2
+    return f"{mean:.{digits}f}" + ("" if spread is None else f" ± {spread:.{digits}f}")
+
+
+def _optional(value: float | None, form: str) -> str:
+    return "–" if value is None else format(value, form)

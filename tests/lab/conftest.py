@@ -1,0 +1,70 @@
+import json
+import logging
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from optzero.lab.run import main
+
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Calls `optzero run` in an empty folder. Its results go to `out`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
+    logger, threads = logging.getLogger(), torch.get_num_threads()
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "level", logger.level)
+
+    def call(*arguments, to="out"):
+        places = [f"hydra.run.dir={to}", f"hydra.sweep.dir={to}"] if to else []
+        code = main([*places, *arguments])
+        return Outcome(code, *capsys.readouterr())
+
+    yield call
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def spawn(tmp_path, monkeypatch):
+    """Runs Python in a process of its own, which can import these tests' tasks."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, **variables):
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | variables
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        return Outcome(done.returncode, done.stdout, done.stderr)
+
+    return call
+
+
+@pytest.fixture
+def metrics():
+    return lambda folder="out": json.loads(Path(folder, "metrics.json").read_text())
+
+
+@pytest.fixture
+def weights():
+    return lambda folder="out": torch.load(Path(folder, "checkpoint.pt"), weights_only=True)["task"]
