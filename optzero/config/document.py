@@ -22,6 +22,7 @@ class Document:
     file: str | None = None
     lines: Mapping[Keys, int | None] = field(default_factory=dict)  # None: set by an override
     root: Keys = ()  # Where the data sits in a larger config. Paths start above it.
+    blanks: frozenset[Keys] = frozenset()  # Nulls that were not written out: `key:` and no more.
 
     def fault(self, path: Keys, message: str) -> Fault:
         starts = (path[:length] for length in range(len(path), -1, -1))

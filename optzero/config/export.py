@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import yaml
+
 from optzero.config.document import Keys
 from optzero.config.plain import plain, set_fields
 from optzero.config.words import takers
@@ -50,6 +52,16 @@ def as_data(value: Any, path: Keys = ()) -> Any:
     else:
         message = f"{shown(value)} is not plain data, so no file can hold it."
     raise ConfigError([Fault(path, message)])
+
+
+def as_yaml(config: Mapping[str, Any]) -> str:
+    """One key to a line, with the innermost lists and mappings in brackets."""
+
+    def dump(key: str, value: Any) -> str:
+        style = None if isinstance(value, dict | list) else False
+        return yaml.safe_dump({key: value}, sort_keys=False, default_flow_style=style, width=100)
+
+    return "".join(dump(*item) for item in as_data(_with_names(plain(config))).items())
 
 
 def _holds(chain: Chain, name: str, value: Any) -> bool:

@@ -34,6 +34,9 @@ def read_table(tables: list[Given], findings: Findings) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for table in tables:
         for label, body in labelled_bodies(table, findings).items():
+            if body.value is None and body.path in body.document.blanks:
+                message = f"nothing follows, which switches {label} off. Write null, or else {{}}."
+                findings.warn(body, message)
             entries[label] = _laid_over(entries.get(label), label, body, findings)
     return entries
 

@@ -9,7 +9,8 @@ from optzero.core.errors import shown, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package, and a checkout has them beside it.
-FOLDER = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs" / "optzero"
+CONFIGS = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
+FOLDER = CONFIGS / "optzero"
 
 
 def preset_names() -> tuple[str, ...]:

@@ -54,10 +54,11 @@ def read_text(text: str, file: str | None = None) -> Document:
     if text.lstrip().startswith(("{", "[")):
         text = text.replace("\t", " ")  # JSON may be indented with tabs.
     try:
-        data, lines = _Reader(text, file).document()
+        reader = _Reader(text, file)
+        data, lines = reader.document()
     except yaml.YAMLError as error:
         raise ConfigError([_syntax_fault(error, text, file)]) from None
-    return Document(data, file, lines)
+    return Document(data, file, lines, blanks=frozenset(reader.blanks))
 
 
 def _scalar(text: str) -> Any:
@@ -93,6 +94,7 @@ class _Reader:
         self._values = 0
         self._duplicates: list[Fault] = []
         self._line = 1
+        self.blanks: set[Keys] = set()
 
     def document(self) -> tuple[Any, Lines]:
         found: tuple[Any, Lines] = None, {}
@@ -143,6 +145,8 @@ class _Reader:
             data = self._text(event, path)
         else:
             data = _scalar(self._text(event, path))
+            if not event.value:
+                self.blanks.add(path)
         if event.anchor:
             self._anchors[event.anchor] = data, lines
         return data, lines

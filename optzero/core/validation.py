@@ -1,5 +1,6 @@
 """Validated, frozen settings whose faults are worded for the person who wrote the config."""
 
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, get_args
@@ -7,9 +8,10 @@ from typing import Any, get_args
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
-from optzero.core.errors import ConfigError, Fault, suggest
+from optzero.core.errors import ConfigError, Fault, shown, suggest
 
 _BOUNDS = {"greater_than", "greater_than_equal", "less_than", "less_than_equal"}
+_NO_COMMA = " A number takes a decimal point, and no comma."
 
 
 class Settings(BaseModel):
@@ -38,9 +40,18 @@ class Settings(BaseModel):
             cls, info.field_name
         ):
             raise ValueError(
-                f"{value!r} is a boolean (YAML reads true, false, yes, no, on and off so), "
+                f"{shown(value)} is a boolean (YAML reads true, false, yes, no, on and off so), "
                 "which this field does not take."
             )
+        return value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_exponents(cls, value: Any, info: ValidationInfo) -> Any:
+        """PyYAML reads 1e3 as text, which pydantic takes for a float but not for an integer."""
+        if isinstance(value, str) and re.fullmatch(r"[0-9.]+[eE]\+?[0-9]+", value):
+            field = cls.model_fields[str(info.field_name)]
+            return float(value) if any(item is int for item in annotations(field)) else value
         return value
 
 
@@ -96,13 +107,26 @@ def _message(model: type[BaseModel], details: list[Mapping[str, Any]]) -> str:
     if name not in model.model_fields:
         fields = ", ".join(model.model_fields) or "none"
         hint = suggest(name, model.model_fields) or f" Its fields: {fields}."
+        if str(name).isdigit():  # As from {beta1: 0,9}
+            hint = _NO_COMMA
         return f"{model.__name__} has no such field.{hint}"
     field = model.model_fields[name]
     if kind == "missing":
         return f"{model.__name__} needs this field. {field.description or ''}".strip()
+    if kind == "finite_number":
+        return f"expected a finite number, not {value}."
     if kind in _BOUNDS:
         return f"{value} is not in {interval(field)}."
     wanted = dict.fromkeys(detail["msg"].removeprefix("Input should be ") for detail in details)
     expected = " or ".join(text.split(", unable to")[0] for text in wanted)
     choices = [item for item in annotations(field) if isinstance(item, str)]
-    return f"expected {expected}, not {value!r}.{suggest(value, choices)}"
+    return f"expected {expected}, not {shown(value)}.{_slip(value) or suggest(value, choices)}"
+
+
+def _slip(value: object) -> str:
+    """The remedy for a value written as another language would have it."""
+    if not isinstance(value, str):
+        return ""
+    if re.fullmatch(r"[-+]?\d+,\d+([eE][-+]?\d+)?", value):
+        return _NO_COMMA
+    return " YAML writes None as null." if value == "None" else ""

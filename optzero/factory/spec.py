@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Union
 
 import torch
-import yaml
 
 from optzero.config import sources
 from optzero.config.document import Document
-from optzero.config.export import as_data
+from optzero.config.export import as_data, as_yaml
 from optzero.config.plain import plain
 from optzero.config.resolve import Resolved, resolve
 from optzero.core.blueprint import Blueprint
@@ -34,7 +33,7 @@ class Spec:
         self._adopt(resolve(sources.from_keywords(config)))
 
     @classmethod
-    def load(cls, source: Source = None, *, key: str | None = None, **overrides: Any) -> "Spec":
+    def load(cls, /, source: Source = None, *, key: str | None = None, **overrides: Any) -> "Spec":
         """Reads a YAML or JSON file, a mapping, a `DictConfig`, a list of entries or a `Spec`.
 
         `key`, such as "model.optimizer", leads to the optimizer in a larger config. An override's
@@ -44,7 +43,7 @@ class Spec:
             return source._with(overrides)
         return cls.__new__(cls)._adopt(resolve(sources.load(source, key, overrides)))
 
-    def __call__(self, params: Any, **overrides: Any) -> "Modular":
+    def __call__(self, /, params: Any, **overrides: Any) -> "Modular":
         """An optimizer for `params`. Overrides beat this config, wherever it wrote a value."""
         from optzero.factory.modular import Modular  # It imports this module.
 
@@ -65,12 +64,7 @@ class Spec:
 
     def to_yaml(self) -> str:
         """The config as the text of a file. Refuses unregistered nodes and functions."""
-        lines = (
-            yaml.safe_dump({key: value}, sort_keys=False, default_flow_style=style, width=100)
-            for key, value in self.to_dict().items()
-            for style in [None if isinstance(value, dict | list) else False]
-        )
-        return "".join(lines)
+        return as_yaml(self._resolved.keywords)
 
     def _with(self, overrides: Mapping[str, Any]) -> "Spec":
         if not overrides:
