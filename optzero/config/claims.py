@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from optzero.config.document import Findings, Given
+from optzero.config.document import Findings, Given, overrides_removing
 from optzero.core.errors import ConfigError, shown
 from optzero.core.node import Node, child_fields
 from optzero.core.registry import registry
@@ -15,8 +15,7 @@ def strongest(claims: Sequence[Given]) -> list[Given]:
 
 
 def conflict(what: str, first: Given, second: Given, findings: Findings, note: str = "") -> None:
-    removals = " or ".join(f"'{claim.removal}'" for claim in (first, second) if claim.removal)
-    remedy = f"Keep one, with the override {removals}." if removals else "Keep one."
+    remedy = f"Remove one{overrides_removing(first, second)}."
     values = f"{shown(second.value)} here and {shown(first.value)} at {first}"
     findings.refuse(second, f"{what} is {values}. {remedy}{note}")
 
@@ -69,5 +68,5 @@ def _note(node: type[Node], name: str, given: Given) -> str:
         return " Write lr at the top level."
     retyped = given.path[-3:-2] == ("nodes",) and str(given.path[-2]) not in registry
     if retyped and any(name in other.model_fields for other in registry.values()):
-        return f" If an earlier type left it behind, remove it with the override '{given.removal}'."
+        return f" If an earlier type left it behind, remove it{overrides_removing(given)}."
     return ""

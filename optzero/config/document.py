@@ -23,6 +23,7 @@ class Document:
     lines: Mapping[Keys, int | None] = field(default_factory=dict)  # None: set by an override
     root: Keys = ()  # Where the data sits in a larger config. Paths start above it.
     blanks: frozenset[Keys] = frozenset()  # Nulls that were not written out: `key:` and no more.
+    adrift: bool = False  # Part of a larger config, at a place that Hydra does not tell.
 
     def fault(self, path: Keys, message: str) -> Fault:
         starts = (path[:length] for length in range(len(path), -1, -1))
@@ -62,6 +63,14 @@ class Given:
     def __str__(self) -> str:
         fault = self.fault("")
         return dotted(self.path) + (f" ({fault.file}:{fault.line})" if fault.line else "")
+
+
+def overrides_removing(*claims: Given) -> str:
+    """Words that offer an override for each claim that one can reach. Empty if none can."""
+    removals = " or ".join(f"'{claim.removal}'" for claim in claims if claim.removal)
+    adrift = any(claim.document.adrift for claim in claims)
+    note = " (start the path at the optimizer's own key, as in optimizer.lr)" if adrift else ""
+    return removals and f" with the override {removals}{note}"
 
 
 class Findings:

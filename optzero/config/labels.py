@@ -81,7 +81,7 @@ def _named_type(label: str, name: Given, findings: Findings) -> type[Node] | Non
         return None
     node = registry[name.value]
     if registry.get(label, node) is not node:
-        message = f"the label {label} spells another type than {node.__name__}. Choose another."
+        message = f"the label spells {label}, another type than {node.__name__}. Choose another."
         findings.refuse(name, message)
         return None
     return node

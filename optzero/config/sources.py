@@ -42,7 +42,7 @@ def load(
 
 
 def from_keywords(keywords: Mapping[str, Any]) -> Document:
-    return Document(plain(keywords))
+    return Document(plain(keywords), adrift=any(map(is_omegaconf, keywords.values())))
 
 
 def _whole(source: object) -> Document:

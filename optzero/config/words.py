@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from optzero.config.document import Findings, Given
+from optzero.config.document import Findings, Given, overrides_removing
 from optzero.core.node import WORDS, Chain, Node, walk, word_fields
 
 
@@ -22,7 +22,7 @@ def check_taken(words: Mapping[str, Given], chain: Chain, rank: int, findings: F
             findings.refuse(
                 given,
                 "no node in the chain takes weight_decay. Add WeightDecay to the chain, "
-                f"or unset it with the override '{given.removal}'.",
+                f"or unset it{overrides_removing(given)}.",
             )
         elif word == "betas" and len(given.value) > 2 and not _takes_three(nodes, given):
             findings.refuse(given, "no node in the chain takes a third beta. Give two.")

@@ -8,9 +8,10 @@ from optzero.factory.spec import Spec
 
 
 @pytest.fixture(autouse=True)
-def no_unexpected_warnings():
+def no_unexpected_warnings(request):
     with warnings.catch_warnings():
-        warnings.simplefilter("error", ChainWarning)
+        if not request.node.get_closest_marker("filterwarnings"):
+            warnings.simplefilter("error", ChainWarning)
         yield
 
 

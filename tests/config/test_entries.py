@@ -101,7 +101,7 @@ def test_an_object_conflicts_as_inline_settings_do():
         ("chain: [x]\nnodes: {x: {type: Adm}}", "nodes.x.type: there is no node called 'Adm'"),
         ("chain: [{Adam: 0.5}]", "chain.0.Adam: Adam takes only named settings"),
         ("chain: [Adam]\nnodes: {Adam: 0.5}", "nodes.Adam: Adam takes only named settings"),
-        ("chain: [adam]\nnodes: {adam: {type: Rprop}}", "the label adam spells another type"),
+        ("chain: [adam]\nnodes: {adam: {type: Rprop}}", "the label spells Adam, another type"),
         ("chain: [Adam]\nnodes: {Adam: {}, adam: {}}", "both spell Adam"),
         (
             "chain: [a]\nnodes: {a: {type: Sum, inputs: [b]}, b: {type: Sum, inputs: [a]}}",

@@ -2,6 +2,7 @@ import re
 
 import pytest
 from hydra import compose, initialize_config_dir
+from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from optzero import nodes as n
@@ -44,18 +45,17 @@ def test_each_override_that_a_conflict_prints_resolves_it_here_and_in_hydra(
         assert [load(text, **parse([remedy])) for remedy in own] == resolved
 
 
-@pytest.mark.parametrize("through", ["load", "instantiate"])
-def test_a_field_left_behind_by_a_changed_type_says_how_to_remove_it(tmp_path, through):
+def test_a_field_left_behind_by_a_changed_type_says_how_to_remove_it(tmp_path):
     text = "{lr: 1, chain: [core], nodes: {core: {type: HeavyBall, momentum: 0.5}}}"
-    change = ["optimizer.nodes.core.type=Adam", "+optimizer._target_=optzero.Spec"]
-    make = Spec.load if through == "load" else instantiate
-    with pytest.raises(Exception, match="nodes.core.momentum: Adam has no such field") as caught:
-        make(composed(tmp_path, text, *change).optimizer)
-    [remedy] = remedies(caught.value.__cause__ or caught.value)
-    assert remedy == "~optimizer.nodes.core.momentum"
-    assert isinstance(
-        make(composed(tmp_path, text, *change, remedy).optimizer).blueprint.chain[0], n.Adam
-    )
+    change = "optimizer.nodes.core.type=Adam"
+    config = composed(tmp_path, text, change).optimizer
+    with pytest.raises(ConfigError, match="optimizer.nodes.core.momentum: Adam has no") as caught:
+        Spec.load(config)
+    [remedy] = remedies(caught.value)
+    mended = Spec.load(composed(tmp_path, text, change, remedy).optimizer)
+    assert isinstance(mended.blueprint.chain[0], n.Adam)
+    with pytest.raises(InstantiationException, match="~nodes.core.momentum.* own key"):
+        instantiate(config, _target_="optzero.factory.spec.Spec")
 
 
 @pytest.mark.parametrize(
