@@ -28,7 +28,7 @@ _NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
 _STANDARD = "tag:yaml.org,2002:"
 _TAGS = {"str", "int", "float", "bool", "null", "seq", "map", "python/tuple"}
 _SLIPS = {
-    "[^#]*\u00a0": "this line has a no-break space (U+00A0). Use ordinary spaces.",
+    "[^#'\"]*\u00a0": "this line has a no-break space (U+00A0). Use ordinary spaces.",
     r"\s*//": "a comment starts with #, and not with //.",
     "```": "this is Markdown's fence around a config. Remove it.",
 }
@@ -86,10 +86,8 @@ def _syntax_fault(error: yaml.YAMLError, text: str, file: str | None) -> Fault:
     mark, opened = error.problem_mark, error.context_mark
     if text[mark.index : mark.index + 1] == "\t":
         return Fault((), "YAML does not allow a tab here. Use spaces.", file, mark.line + 1)
-    # The parser notices these a line late, and blames something else.
-    for number, line in list(enumerate(text.splitlines(), 1))[
-        max(mark.line - 1, 0) : mark.line + 1
-    ]:
+    # The parser notices these some lines late, and blames something else.
+    for number, line in enumerate(text.splitlines()[: mark.line + 1], 1):
         for pattern, cause in _SLIPS.items():
             if re.match(pattern, line):
                 return Fault((), cause, file, number)
