@@ -27,6 +27,11 @@ search: []
 dry_run: false
 
 hydra:
+  # With microseconds, so that commands started together do not share a folder.
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   job:
     name: run
     chdir: false

@@ -101,7 +101,10 @@ def _prepare_search(config: DictConfig, checker: "_Checker", axes: list[list[str
     written = grid.axes(space, intervals=True)
     checker.check([[*base, end] for axis in written for end in axis], written)
     if not any(len(axis) > 1 for axis in (*axes, *written)):
-        raise ConfigError("There is nothing to search. Add 'search=[lr]', or a range of your own.")
+        raise ConfigError(
+            "There is nothing to search. Add 'search=[lr]', or a range of your own. "
+            "A key that an override sets to one value is not searched."
+        )
     config.hydra.overrides.task.extend(space)
     if "optuna" in sweeper._target_:
         _tell_sweeper(config, "direction", "maximize" if settings.maximize else "minimize")

@@ -93,8 +93,10 @@ def _dimensions(config: dict[str, Any]) -> Iterator[Dimension]:
             if span is None or type(node).__name__ == "LR":
                 continue
             value = getattr(node, field)
-            word = _word_key(config, node, field) if path in outside_solvers else None
-            name = word if word == "weight_decay" else f"{label(node)}.{field}"
+            takes_words = path in outside_solvers
+            word = _word_key(config, node, field) if takes_words else None
+            decays = takes_words and node.words.get("weight_decay") == field
+            name = "weight_decay" if decays else f"{label(node)}.{field}"
             for key in [word] if word else _written_keys(config, node, field):
                 yield Dimension(name, key, span, whole, value)
 

@@ -72,7 +72,8 @@ def faults_of(error: ValidationError, known: list[str], root: tuple[str, ...] = 
     faults = []
     for found in error.errors():
         if found["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-            message = "There is no such setting." + suggest(found["loc"][-1], known)
+            others = (name for name in known if name != found["loc"][-1])
+            message = "There is no such setting." + suggest(found["loc"][-1], others)
         elif found["type"].startswith("missing"):
             message = "This setting is required."
         else:

@@ -28,12 +28,10 @@ def trial(config: DictConfig) -> float:
     settings = Settings.read(config)
     with ranks.connected():
         folder = ranks.leaders(Path(hydra.runtime.output_dir))
-        record = ranks.leaders(earlier_record(folder, settings.identity()))
-        if record is not None and record.status in ("finished", "diverged"):
-            note = "Already done. "
-        else:
-            note = ""
-            record = new_record(settings, hydra)  # type: ignore[arg-type]
+        earlier = ranks.leaders(earlier_record(folder, settings.identity()))
+        record = earlier or new_record(settings, hydra)  # type: ignore[arg-type]
+        note = "Already done. " * (record.status in ("finished", "diverged"))
+        if not note:
             # Bars from several processes would overwrite each other.
             shown = ranks.leads and (not sweeping or launcher_of(hydra) == "basic")  # type: ignore[arg-type]
             _attempt(settings, record, folder, ranks, shown)
@@ -71,11 +69,13 @@ def launcher_of(hydra: DictConfig) -> str:
 
 
 def _attempt(settings: Settings, record: Record, folder: Path, ranks: Ranks, shown: bool) -> None:
+    record.status, record.reason = "unfinished", ""
+    log = folder / ("error.txt" if ranks.leads else f"error-rank{ranks.rank}.txt")
+    log.unlink(missing_ok=True)
     try:
         _train(settings, record, folder, ranks, shown)
     except Exception as error:
         record.status, record.reason = "failed", str(error)
-        log = folder / ("error.txt" if ranks.leads else f"error-rank{ranks.rank}.txt")
         log.write_text(traceback.format_exc(), encoding="utf-8")
         if not isinstance(error, ConfigError):
             record.reason = f"{error!r}. The traceback is in {os.path.relpath(log)}"
@@ -99,6 +99,8 @@ def _train(settings: Settings, record: Record, folder: Path, ranks: Ranks, shown
         loop.restore()
         if ranks.leads:
             say(f"Resuming from step {record.step}.")
+    else:
+        record.history, record.step, record.train_seconds, record.eval_seconds = [], 0, 0, 0
     with progress_bar(record, shown) as advance:
         try:
             loop.run(lambda: advance(loop.progress))

@@ -80,7 +80,16 @@ def test_another_runs_folder_is_left_as_it_was(run, mode):
     assert contents() == before
 
 
-def test_a_damaged_checkpoint_is_named_and_kept(run):
+def test_a_run_stopped_before_its_first_checkpoint_starts_again(run, assert_same):
+    run(*RUN, to="unbroken")
+    Path("trap").touch()
+    run(*RUN, "checkpoint_seconds=1000")
+    Path("trap").unlink()
+    assert "Resuming" not in run(*RUN).out
+    assert_same("out", "unbroken")
+
+
+def test_a_damaged_checkpoint_is_named_and_kept(run, metrics):
     Path("trap").touch()
     run(*RUN)
     Path("out/checkpoint.pt").write_bytes(b"half")
@@ -88,6 +97,7 @@ def test_a_damaged_checkpoint_is_named_and_kept(run):
     assert done.code == 1
     assert "checkpoint.pt cannot be resumed" in done.err
     assert Path("out/checkpoint.pt").read_bytes() == b"half"
+    assert [point["step"] for point in metrics()["history"]] == [0, 4]
 
 
 def test_resume_needs_a_runs_folder(run):

@@ -91,7 +91,8 @@ def test_launchers_run_own_files_in_other_processes(spawn, launcher):
 @pytest.mark.slow
 def test_optuna_searches_past_diverged_trials_and_resumes(run):
     # The best lr is 1, and any above 2 diverges. The score is to be maximised.
-    search = [*BOWL, "sweep=optuna", "search=[lr]", "optimizer.lr=1", "metric=nearness"]
+    Path("plain.yaml").write_text("{preset: sgd, lr: 1}")
+    search = [*BOWL, "sweep=optuna", "search=[lr]", "optimizer=plain.yaml", "metric=nearness"]
     assert run(*search, "maximize=true", "hydra.sweeper.n_trials=4").code == 0
     done = run("--resume", "out", "hydra.sweeper.n_trials=8", to=None)
     assert done.out.count("Already done") == 4
