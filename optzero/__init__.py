@@ -1,0 +1,23 @@
+"""A configuration-driven optimizer factory for PyTorch."""
+
+from optzero import nodes
+from optzero.config.presets import preset_names as _preset_names
+from optzero.core.errors import ChainWarning, ConfigError
+from optzero.core.registry import register, registry
+from optzero.factory.modular import Modular, Optimizer
+from optzero.factory.spec import Spec, build
+
+presets = tuple(_preset_names())
+
+__all__ = [
+    "ChainWarning",
+    "ConfigError",
+    "Modular",
+    "Optimizer",
+    "Spec",
+    "build",
+    "nodes",
+    "presets",
+    "register",
+    "registry",
+]

@@ -90,7 +90,11 @@ class Reshaping(Node):
 
 
 class Container(Node):
-    """Decides which child chains run. In `state`, each is a function from flow to flow."""
+    """Decides which child chains run, and whether the step goes on.
+
+    In `state` each child chain is a function from flow to flow, each tensor slot is a list with
+    one tensor per parameter, and `finite(tensors)` asks all ranks whether those are finite.
+    """
 
     def run(self, flow: Flow, state: State) -> Flow:
         raise NotImplementedError
@@ -149,6 +153,10 @@ class UsesHessian(Node):
     )
     traits = Trait.HESSIAN
 
+    def has(self, trait: Trait) -> bool:
+        by_differences = self.hvp_method in ("forward", "central")
+        return super().has(trait) and not (trait is Trait.HESSIAN and by_differences)
+
     def hessian(self, objective: Objective) -> Curvature:
         return objective.hessian(self.hvp_method, self.h)
 
@@ -171,6 +179,9 @@ class Dense(Node):
 
 
 def action(method: F) -> F:
-    """Lets users call a whole-vector node's `method(self, state)` as `opt.node(label).method()`."""
+    """Lets users call a whole-vector node's `method(self, state)` as `opt.node(label).method()`.
+
+    There `state.assign(vector)` sets the parameters.
+    """
     method.is_action = True  # type: ignore[attr-defined]
     return method

@@ -1,0 +1,132 @@
+"""How parameters are laid out for a stretch: small ones share a bucket, large ones go in tiles."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optzero.core.engine.params import Param
+from optzero.core.engine.stage import chunked, each_operand
+from optzero.core.space import Tensors
+
+
+class Sizes(NamedTuple):
+    """In elements."""
+
+    small: int  # Copying a tensor of up to this size costs less than a call of its own.
+    bucket: int
+    tile: int  # The eager path's temporaries for one tile should stay in cache.
+
+
+CPU = Sizes(small=2**14, bucket=2**17, tile=2**17)
+ACCELERATOR = Sizes(small=2**21, bucket=2**23, tile=2**23)
+_KERNEL_TILE = 2**30  # A kernel may index with 32 bits.
+
+
+def sizes_for(device: torch.device) -> Sizes:
+    return CPU if device.type == "cpu" else ACCELERATOR
+
+
+def partition(members: Sequence[int], params: Sequence[Param]) -> list[list[int]]:
+    """The members of each block. Sizes are those over all ranks, so that ranks agree."""
+    sizes = sizes_for(params[members[0]].device)
+    counts = {index: math.prod(params[index].whole_shape) for index in members}
+    small = [index for index in members if counts[index] <= sizes.small]
+    large = [[index] for index in members if counts[index] > sizes.small]
+    return chunked(small, counts.__getitem__, sizes.bucket) + large
+
+
+class Scratch(dict[tuple[str, torch.dtype, torch.device], Tensor]):
+    """One buffer per stream, into which each bucket of a stretch is gathered in its turn."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def __missing__(self, key: tuple[str, torch.dtype, torch.device]) -> Tensor:
+        self[key] = torch.empty(self.size, dtype=key[1], device=key[2])
+        return self[key]
+
+
+class Block:
+    """One large parameter or a bucket of small ones, with their slots as flat tensors."""
+
+    def __init__(
+        self,
+        members: list[int],
+        params: Sequence[Param],
+        slots: Sequence[Mapping[str, Any]],
+        rounding: Tensor | None,
+        scratch: Scratch,
+    ) -> None:
+        self.members = members
+        self.params = params
+        self.slots = slots
+        self.rounding = rounding
+        self.dtype, self.device = params[0].dtype, params[0].device
+        self.sizes = [param.size for param in params]
+        self.size = sum(self.sizes)
+        self.whole_sizes = [math.prod(param.whole_shape) for param in params]
+        self._scratch = scratch
+        self._views: dict[str, tuple[Tensor, list[Tensor]]] = {}
+        self._tiles: dict[int, list[list[dict[str, Any]]]] = {}
+
+    def gather(self, name: str, tensors: Tensors) -> Tensor:
+        """The block's part of a stream, flat. It is a view of the source where it can be."""
+        parts: list[Any] = [tensors[index] for index in self.members]
+        if len(parts) == 1:
+            flat: Tensor = parts[0].contiguous().view(-1)
+            return flat
+        if name not in self._views:
+            dtype = parts[0].dtype if name == "param" else self.dtype
+            flat = self._scratch[name, dtype, self.device][: self.size]
+            self._views[name] = flat, self.shaped(flat)
+        flat, views = self._views[name]
+        torch._foreach_copy_(views, parts)
+        return flat
+
+    def scatter(self, flat: Tensor, params: Sequence[Tensor]) -> None:
+        """Writes gathered parameters back, unless they were a view."""
+        parts = [params[index] for index in self.members]
+        if len(parts) > 1:
+            torch._foreach_copy_(parts, self._views["param"][1])
+        elif not parts[0].is_contiguous():
+            parts[0].copy_(flat.view(parts[0].shape))
+
+    def shaped(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.split_with_sizes(self.sizes)
+        return [part.view(param.shape) for part, param in zip(parts, self.params, strict=True)]
+
+    def tiles(
+        self, streams: dict[str, Tensor], compiled: bool
+    ) -> Iterator[tuple[Sequence[Mapping[str, Any]], dict[str, Tensor]]]:
+        """The slots and streams of each piece that is run at once."""
+        size = _KERNEL_TILE if compiled else sizes_for(self.device).tile
+        if self.size <= size:
+            yield self.slots, streams
+            return
+        if size not in self._tiles:
+            self._tiles[size] = [
+                [
+                    {name: _cut(slot, start, size) for name, slot in own.items()}
+                    for own in self.slots
+                ]
+                for start in range(0, self.size, size)
+            ]
+        pieces = {name: flat.split(size) for name, flat in streams.items() if flat.ndim}
+        for index, slots in enumerate(self._tiles[size]):
+            yield slots, streams | {name: parts[index] for name, parts in pieces.items()}
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        return torch.tensor(self.sizes, device=self.device)
+
+    @cached_property
+    def whole_lengths(self) -> Tensor:
+        return torch.tensor(self.whole_sizes, device=self.device)
+
+
+def _cut(slot: Any, start: int, size: int) -> Any:
+    return each_operand(slot, lambda flat: flat[start : start + size])

@@ -1,0 +1,134 @@
+"""Reads `param_groups` at every step, and gives each node the settings of its group."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from optzero.core.errors import ConfigError, Fault
+from optzero.core.node import WORDS, Chain, Node, label, replaced, walk, word_fields, word_value
+
+Overrides = Mapping[str, Mapping[str, Any]]
+"""A group's own settings: by label, then by field."""
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A node at its place in the tree."""
+
+    node: Node
+    path: str
+    in_solver: bool = False
+
+    def key(self, slot: str) -> str:
+        return f"{self.path}.{type(self.node).__name__}.{slot}"
+
+
+def agreed_words(chain: Chain) -> dict[str, Any]:
+    """Those of torch's words that some node takes, and on which all that take it agree."""
+    nodes = [node for _, node in walk(chain, solvers=False)]
+    values = {
+        word: {word_value(node, word) for node in nodes if word in node.words} for word in WORDS
+    }
+    return {word: found.pop() for word, found in values.items() if len(found) == 1}
+
+
+def in_group(node: Node, words: Mapping[str, Any], overrides: Overrides) -> Node:
+    """The node with a group's words, and over those the group's settings for its label."""
+    fields: dict[str, Any] = {}
+    for word in node.words:
+        if words.get(word) is not None:
+            fields |= word_fields(node, word, words[word])
+    fields |= overrides.get(label(node), {})
+    changed = {name: value for name, value in fields.items() if value != getattr(node, name, ...)}
+    return replaced(node, **changed) if changed else node
+
+
+class Groups:
+    """`version` changes whenever some group's nodes do. A new `lr` alone leaves it."""
+
+    def __init__(self, chain: Chain, overrides: Sequence[Overrides]) -> None:
+        self.version = 0
+        self._overrides = overrides
+        self._taken = {word for _, node in walk(chain, solvers=False) for word in node.words}
+        self._lrs: list[float] = []
+        self._words: list[dict[str, Any]] = []
+        self._nodes: dict[tuple[Site, tuple[int, ...]], Node] = {}
+        self._sharing_lr: set[tuple[Site, tuple[int, ...]]] = set()
+
+    def read(self, param_groups: Sequence[Mapping[str, Any]]) -> None:
+        """Raises now, before anything has moved, if the groups hold what cannot be used."""
+        self._lrs = [_lr_of(group, index) for index, group in enumerate(param_groups)]
+        for site, groups in self._sharing_lr:
+            self.lr(site, groups)
+        words = [
+            {word: _plain(group[word]) for word in WORDS if word in group} for group in param_groups
+        ]
+        if words != self._words:
+            if "weight_decay" not in self._taken and any(w.get("weight_decay") for w in words):
+                raise ConfigError(
+                    "A parameter group has a weight_decay, but no node of the chain takes one. "
+                    "Add WeightDecay to the chain."
+                )
+            self._nodes = {key: self._resolve(*key, words) for key in self._nodes}
+            self._words = words
+            self.version += 1
+
+    def node(self, site: Site, groups: tuple[int, ...]) -> Node:
+        found = self._nodes.get((site, groups))
+        if found is None:
+            found = self._nodes[site, groups] = self._resolve(site, groups, self._words)
+        return found
+
+    def lr(self, site: Site, groups: tuple[int, ...]) -> float:
+        if site.in_solver:
+            return 1.0
+        if len(groups) > 1:
+            self._sharing_lr.add((site, groups))
+            if len({self._lrs[group] for group in groups}) > 1:
+                raise _disagreement(site, "lr")
+        return self._lrs[groups[0]]
+
+    def _resolve(self, site: Site, groups: tuple[int, ...], words: list[dict[str, Any]]) -> Node:
+        nodes = []
+        for group in groups:
+            try:
+                own = {} if site.in_solver else words[group]
+                nodes.append(in_group(site.node, own, self._overrides[group]))
+            except ConfigError as error:
+                place = ("param_groups", group, label(site.node))
+                faults = [Fault((*place, *fault.path), fault.message) for fault in error.faults]
+                raise ConfigError(faults) from None
+        for other in nodes[1:]:
+            for name, value in vars(other).items():
+                if value != getattr(nodes[0], name):
+                    raise _disagreement(site, name)
+        return nodes[0]
+
+
+def _disagreement(site: Site, name: str) -> ConfigError:
+    return ConfigError(
+        f"{label(site.node)} sees its parameters as one vector, but their groups differ in "
+        f"{name}. Give the groups one value, or route them apart with Split."
+    )
+
+
+def _plain(value: Any) -> Any:
+    """Hosts write tensors, NumPy scalars and lists of their own kinds."""
+    if value is None or type(value) is float:
+        return value
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return tuple(map(_plain, value))
+    return value if isinstance(value, bool | str) else float(value)
+
+
+def _lr_of(group: Mapping[str, Any], index: int) -> float:
+    try:
+        lr = float(group["lr"])
+    except (KeyError, TypeError, ValueError):
+        lr = math.nan
+    # Some schedules end a rounding error below zero.
+    if not -1e-12 <= lr < math.inf:
+        message = f"expected a finite number that is not negative, not {group.get('lr')!r}."
+        raise ConfigError([Fault(("param_groups", index, "lr"), message)])
+    return lr

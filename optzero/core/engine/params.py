@@ -1,0 +1,94 @@
+"""The engine's record of a parameter: a real one, or one that exists inside a projection."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from optzero.core.engine.ranks import Sharding, local, sharding_of
+from optzero.core.selector import ParamInfo
+
+SHARED = "shared."
+"""Starts the keys of state that belongs to no one parameter."""
+
+LOW_PRECISION = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True, eq=False)
+class Param:
+    info: ParamInfo
+    name: str  # For messages.
+    index: int  # Of the real parameter, in `param_groups`. It seeds random nodes.
+    shape: tuple[int, ...]  # Of this rank's part.
+    dtype: torch.dtype  # In which its updates are computed.
+    state_dtype: torch.dtype
+    device: torch.device
+    groups: tuple[int, ...]  # Several, where a projection has merged parameters.
+    home: Tensor  # The real parameter under which its state is kept...
+    prefix: str = ""  # ...and what the keys start with there.
+    sharding: Sharding | None = None
+
+    @classmethod
+    def real(
+        cls, info: ParamInfo, index: int, group: int, state_dtype: torch.dtype | None
+    ) -> "Param":
+        tensor = info.tensor
+        wide = torch.promote_types(tensor.dtype, torch.float32)
+        return cls(
+            info=info,
+            name=info.names[0] if info.names else f"parameter {index}",
+            index=index,
+            shape=tuple(local(tensor).shape),
+            dtype=torch.promote_types(wide, state_dtype or wide),
+            state_dtype=state_dtype or wide,
+            device=tensor.device,
+            groups=(group,),
+            home=tensor,
+            sharding=sharding_of(tensor),
+        )
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        """Over all ranks."""
+        return tuple(self.info.tensor.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def image(self, shape: tuple[int, ...], prefix: str) -> "Param":
+        """A parameter in a projection of this one."""
+        stand_in = torch.empty(shape, dtype=self.dtype, device="meta")
+        info = replace(self.info, tensor=stand_in)
+        return replace(self, info=info, shape=shape, prefix=self.prefix + prefix)
+
+
+def joined(params: Sequence[Param], anchor: Tensor) -> Param:
+    """All of `params` as one vector, whose state is shared."""
+    widest = max(params, key=lambda param: param.dtype.itemsize)
+    shape = (sum(param.size for param in params),)
+    return Param(
+        info=ParamInfo(torch.empty(shape, dtype=widest.dtype, device="meta"), "vector"),
+        name="all parameters",
+        index=params[0].index,
+        shape=shape,
+        dtype=widest.dtype,
+        state_dtype=widest.state_dtype,
+        device=params[0].device,
+        groups=tuple(sorted({group for param in params for group in param.groups})),
+        home=anchor,
+        prefix=SHARED,
+    )
+
+
+def subtract(param: Tensor, update: Tensor, rounding: Tensor | None) -> None:
+    """`param -= update`. What rounding to the parameter's dtype loses is kept for next time."""
+    if rounding is None:
+        param.sub_(update)
+        return
+    before, change = param.to(update.dtype), rounding - update
+    after = (before + change).to(param.dtype)
+    rounding.copy_(change - (after.to(update.dtype) - before))
+    param.copy_(after)

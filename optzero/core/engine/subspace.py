@@ -1,0 +1,78 @@
+"""An objective seen through a linear map: a projection's, or the choice of some parameters."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from optzero.core.errors import ConfigError
+from optzero.core.objective import Derived, Objective
+from optzero.core.space import Space, Tensors
+from optzero.core.trace import Residual, Traced
+
+
+@dataclass(frozen=True)
+class Map:
+    space: Space
+    active: Sequence[bool]
+    down: Callable[[Tensors], Tensors]
+    up: Callable[[Tensors], Tensors]
+    owner: str = ""
+    shows_params: bool = True
+    shows_grads: bool = True
+
+
+def hidden(owner: str, what: str, flag: str) -> ConfigError:
+    return ConfigError(
+        f"A node inside {owner} needs the {what}, which {owner} does not project. "
+        f"Set its {flag} to true."
+    )
+
+
+class Subspace(Derived):
+    def __init__(self, parent: Objective, view: Map) -> None:
+        super().__init__(parent)
+        self.space = view.space
+        self._view = view
+
+    @property
+    def active(self) -> Sequence[bool]:
+        return self._view.active
+
+    @cached_property
+    def params(self) -> Sequence[Tensor]:
+        self._need_params()
+        return self.space.filled(self._view.down(self.parent.params))
+
+    @cached_property
+    def grads(self) -> Tensors:
+        if not self._view.shows_grads:
+            raise hidden(self._view.owner, "gradient", "project_grad")
+        return self._view.down(self.parent.grads)
+
+    def moved(self, step: Tensor, gradient: bool = True) -> Objective:
+        self._need_params()
+        lifted = self.parent.space.flatten(self._view.up(self.space.unflatten(step)))
+        return Subspace(self.parent.moved(lifted, gradient), self._view)
+
+    @cached_property
+    def traced(self) -> Traced:
+        self._need_params()
+        outer = self.parent.traced
+        with torch.enable_grad():
+            return Traced(outer.loss, self._down(outer.gradient), outer.trace.mapped(self._down))
+
+    @cached_property
+    def residual(self) -> Residual:
+        self._need_params()
+        outer = self.parent.residual
+        return Residual(outer.attached, outer.trace.mapped(self._down))
+
+    def _down(self, vector: Tensor) -> Tensor:
+        return self.space.flatten(self._view.down(self.parent.space.unflatten(vector)))
+
+    def _need_params(self) -> None:
+        if not self._view.shows_params:
+            raise hidden(self._view.owner, "parameters", "project_params")

@@ -1,0 +1,244 @@
+"""The function being minimised, at one point. Everything is computed on demand, and once."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from optzero.core.curvature import Curvature
+from optzero.core.fields import HvpMethod
+from optzero.core.space import Space, Tensors, masked
+from optzero.core.trace import NoGraph, Residual, Traced
+
+
+class Objective:
+    """Nodes use `value`, `gradient`, `point`, `moved`, `hessian` and `residual`.
+
+    Subclasses give `params`, `active`, `loss`, `grads` and `moved`, and what graph they have.
+    """
+
+    space: Space
+
+    @property
+    def params(self) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    @property
+    def active(self) -> Sequence[bool]:
+        """Which parameters may move in this step."""
+        raise NotImplementedError
+
+    @property
+    def loss(self) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def grads(self) -> Tensors:
+        raise NotImplementedError
+
+    def moved(self, step: Tensor, gradient: bool = True) -> "Objective":
+        """The objective at `point - step`. The parameters themselves stay where they are.
+
+        Reading its value, its gradient or both costs one call of the closure. Pass
+        `gradient=False` if the value will probably be enough: a gradient may then cost a second.
+        """
+        raise NotImplementedError
+
+    @property
+    def traced(self) -> Traced:
+        """Raises `NoGraph` where there is no double backward."""
+        raise NoGraph("the gradient does not come from autograd")
+
+    @property
+    def residual(self) -> Residual:
+        raise RuntimeError("This objective is not a sum of squared residuals.")
+
+    def note_differences(self, reason: str) -> None:
+        """Called when `hvp_method: auto` falls back to differences."""
+
+    @cached_property
+    def value(self) -> float:
+        return float(self.loss)
+
+    @cached_property
+    def gradient(self) -> Tensor:
+        return self.space.flatten(self.grads)
+
+    @cached_property
+    def point(self) -> Tensor:
+        return self.space.flatten(self.params)
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Objective":
+        """The objective whose loss is `function(loss)`. Autograd must be able to follow it."""
+        return _Mapped(self, function)
+
+    def with_gradient(self, estimate: Callable[["Objective"], Tensor]) -> "Objective":
+        """The same loss, whose gradient at any point is `estimate(the objective there)`."""
+        return _Estimated(self, estimate)
+
+    def with_grads(self, grads: Tensors) -> "Objective":
+        """The same objective, but for its gradient at this one point."""
+        return _Overridden(self, grads)
+
+    def hessian(self, method: HvpMethod = "auto", h: float = 1e-3) -> Curvature:
+        exact = method in ("auto", "autograd")
+
+        def by_autograd(compute: Callable[[Traced], Tensor]) -> Tensor | None:
+            nonlocal exact
+            try:
+                return compute(self.traced) if exact else None
+            except RuntimeError as error:
+                if not (isinstance(error, NoGraph) or lacks_double_backward(error)):
+                    raise
+                if method == "autograd":
+                    raise NoGraph(
+                        f"hvp_method is autograd, but {error}. Set it to auto or central."
+                    ) from error
+                self.note_differences(str(error))
+                exact = False
+                return None
+
+        def product(vector: Tensor) -> Tensor:
+            found = by_autograd(lambda at: at.trace.pull(at.gradient, vector))
+            return self._differences(vector, h, method != "forward") if found is None else found
+
+        def dense() -> Tensor:
+            found = by_autograd(lambda at: at.trace.jacobian(at.gradient))
+            found = Curvature(product, self.gradient).by_columns() if found is None else found
+            return (found + found.T) / 2
+
+        return Curvature(product, self.gradient, dense)
+
+    def _differences(self, vector: Tensor, h: float, central: bool) -> Tensor:
+        largest = float(vector.abs().max())
+        if largest == 0:
+            return torch.zeros_like(vector)
+        length = largest * float((vector / largest).norm())  # Safe from underflow.
+        step = vector / length * h
+        ahead = self.moved(-step).gradient
+        if central:
+            return (ahead - self.moved(step).gradient) * (length / (2 * h))
+        return (ahead - self.gradient) * (length / h)
+
+
+def lacks_double_backward(error: RuntimeError) -> bool:
+    """Whether autograd refused, as it does for fused attention and compiled models."""
+    signs = ("not implemented", "double backward", "donated buffer", "differentiate twice")
+    return any(sign in str(error) for sign in signs)
+
+
+class Derived(Objective):
+    """An objective that is its parent's in all that it does not override."""
+
+    def __init__(self, parent: Objective) -> None:
+        self.parent = parent
+        self.space = parent.space
+
+    @property
+    def params(self) -> Sequence[Tensor]:
+        return self.parent.params
+
+    @property
+    def active(self) -> Sequence[bool]:
+        return self.parent.active
+
+    @property
+    def loss(self) -> Tensor:
+        return self.parent.loss
+
+    def note_differences(self, reason: str) -> None:
+        self.parent.note_differences(reason)
+
+
+class _Mapped(Derived):
+    def __init__(self, parent: Objective, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(parent)
+        self._function = function
+
+    @cached_property
+    def loss(self) -> Tensor:
+        return self._function(self.parent.loss)
+
+    def _slope_at(self, loss: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            loss = loss if loss.requires_grad else loss.detach().requires_grad_()
+            mapped = self._function(loss)
+            return mapped, torch.autograd.grad(mapped, loss, create_graph=True)[0]
+
+    @cached_property
+    def _slope(self) -> Tensor:
+        return self._slope_at(self.parent.loss)[1].detach()
+
+    @cached_property
+    def grads(self) -> Tensors:
+        grads = self.parent.grads  # Asked for first, since the loss then comes with them.
+        scaled = [grad * self._slope.to(grad.device) for grad in self.space.filled(grads)]
+        return masked(scaled, [grad is not None for grad in grads])
+
+    def moved(self, step: Tensor, gradient: bool = True) -> Objective:
+        return _Mapped(self.parent.moved(step, gradient), self._function)
+
+    @cached_property
+    def traced(self) -> Traced:
+        inner = self.parent.traced
+        loss, slope = self._slope_at(inner.loss)
+        with torch.enable_grad():
+            return Traced(loss, inner.gradient * slope, inner.trace)
+
+    @cached_property
+    def residual(self) -> Residual:
+        """Scaled to give the mapped gradient, and its curvature less the map's own bend."""
+        inner = self.parent.residual
+        if self._slope < 0:
+            raise RuntimeError("A homotopy that decreases in the loss leaves no sum of squares.")
+        with torch.enable_grad():
+            return Residual(inner.attached * self._slope.sqrt(), inner.trace)
+
+
+class _Estimated(Derived):
+    def __init__(self, parent: Objective, estimate: Callable[[Objective], Tensor]) -> None:
+        super().__init__(parent)
+        self._estimate = estimate
+
+    @cached_property
+    def grads(self) -> Tensors:
+        return masked(self.space.unflatten(self._estimate(self.parent)), self.active)
+
+    def moved(self, step: Tensor, gradient: bool = True) -> Objective:
+        return _Estimated(self.parent.moved(step, gradient=False), self._estimate)
+
+
+class _Overridden(Derived):
+    def __init__(self, parent: Objective, grads: Tensors) -> None:
+        super().__init__(parent)
+        self._grads = grads
+
+    @property
+    def active(self) -> Sequence[bool]:
+        return [grad is not None for grad in self._grads]
+
+    @property
+    def grads(self) -> Tensors:
+        return self._grads
+
+    def moved(self, step: Tensor, gradient: bool = True) -> Objective:
+        return self.parent.moved(step, gradient)
+
+    @property
+    def traced(self) -> Traced:
+        return self.parent.traced
+
+
+class Trials:
+    """Remembers the trial points that a search is likely to accept: its last and its lowest."""
+
+    def __init__(self) -> None:
+        self._kept: list[Objective] = []
+
+    def add(self, trial: Objective) -> None:
+        finite = [kept for kept in self._kept if kept.value == kept.value and kept is not trial]
+        self._kept = [*sorted(finite, key=lambda kept: kept.value)[:1], trial]
+
+    def find(self, point: Tensor) -> Objective | None:
+        return next((kept for kept in self._kept if torch.equal(kept.point, point)), None)

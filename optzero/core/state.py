@@ -1,0 +1,124 @@
+"""What a node's methods are given: its slots, and what it may know of the step."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from optzero.core.errors import suggest
+from optzero.core.fields import Distribution
+
+Reduction = Literal["sum", "mean", "max"]
+Reducer = Callable[[Reduction, Sequence[Tensor], bool], Sequence[Tensor]]
+
+
+def reduce_whole(kind: Reduction, tensors: Sequence[Tensor], tensorwise: bool) -> list[Tensor]:
+    return [getattr(tensor, kind)() for tensor in tensors]
+
+
+class State:
+    """A node's slots and inputs, as attributes. Only slots can be assigned to.
+
+    | attribute | for | what it is |
+    |---|---|---|
+    | each slot, by name | all | a tensor, a list for a `ring`, a Python number for a `number` |
+    | each child field | all | an operand's output (the input, if it is empty); a branch itself |
+    | `lr` | `Trait.USES_LR` | the learning rate |
+    | `step` | all (pointwise: in `coefficients`) | the count of steps, from 1 |
+    | `grad`, `param` | all but containers | shaped like the update |
+    | `loss` | `Trait.LOSS` | a tensor with no axes |
+    | `objective`, `curvature` | whole-vector nodes | see `Objective` and `Curvature` |
+    | `report(reason)` | whole-vector nodes | says why a search or a solver stopped |
+    | `generator` | `Trait.RANDOM`, not pointwise | seeded by `seed`, node, parameter and step |
+    | `share(function, *stacks)` | stacking nodes | the call, its work divided among the ranks |
+    """
+
+    __slots__ = ("__dict__", "_lazy", "_reduce", "_slots")
+    _lazy: Mapping[str, Callable[[], Any]]
+    _reduce: Reducer
+    _slots: Container[str]
+
+    def __init__(
+        self,
+        values: dict[str, Any],
+        slots: Container[str] = (),
+        lazy: Mapping[str, Callable[[], Any]] = {},
+        reduce: Reducer = reduce_whole,
+    ) -> None:
+        assign = object.__setattr__
+        assign(self, "__dict__", values)
+        assign(self, "_slots", slots)
+        assign(self, "_lazy", lazy)
+        assign(self, "_reduce", reduce)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._lazy:
+            known = [*self.__dict__, *self._lazy] if not name.startswith("_") else []
+            raise AttributeError(
+                f"This node's state has no {name!r}.{suggest(name, known)} "
+                f"It has: {', '.join(known)}."
+            )
+        value = self.__dict__[name] = self._lazy[name]()
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._slots:
+            raise AttributeError(f"{name!r} would not be saved. Declare it in the node's `slots`.")
+        slot = self.__dict__[name]
+        if not isinstance(slot, Tensor):
+            self.__dict__[name] = type(slot)(value)
+        elif value is not slot:
+            slot.copy_(value)
+
+    def sum(self, *tensors: Tensor, tensorwise: bool = False) -> Any:
+        """The sum of each tensor's entries: a tensor for one argument, else a tuple.
+
+        In a pointwise node this and the other measures run over all parameters and ranks, or
+        with `tensorwise` over each parameter. Each call costs a pass over memory, so measure
+        what is independent in one call.
+        """
+        return _unpacked(self._reduce("sum", tensors, tensorwise))
+
+    def mean(self, *tensors: Tensor, tensorwise: bool = False) -> Any:
+        return _unpacked(self._reduce("mean", tensors, tensorwise))
+
+    def max(self, *tensors: Tensor, tensorwise: bool = False) -> Any:
+        return _unpacked(self._reduce("max", tensors, tensorwise))
+
+    def norm(self, *tensors: Tensor, ord: float | str = 2, tensorwise: bool = False) -> Any:
+        """The `ord`-norm; or the mean absolute value (mad), sample std or var, or the sum."""
+
+        def measure(kind: Reduction, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+            return self._reduce(kind, parts, tensorwise)
+
+        if ord == "sum":
+            norms = measure("sum", tensors)
+        elif ord == "mad":
+            norms = measure("mean", [x.abs() for x in tensors])
+        elif isinstance(ord, str):
+            count, *sums = measure("sum", [torch.ones_like(tensors[0]), *tensors])
+            centred = [x - total / count for x, total in zip(tensors, sums, strict=True)]
+            squares = measure("sum", [x.square() for x in centred])
+            norms = [total / (count - 1).clamp(min=1) for total in squares]
+            norms = [variance.sqrt() for variance in norms] if ord == "std" else norms
+        elif ord == float("inf"):
+            norms = measure("max", [x.abs() for x in tensors])
+        else:
+            powers = [x.square() if ord == 2 else x.abs().pow(ord) for x in tensors]
+            norms = [total.pow(1 / ord) for total in measure("sum", powers)]
+        return _unpacked(norms)
+
+    def sample(self, distribution: Distribution, like: Tensor) -> Tensor:
+        """Noise shaped like a tensor: standard normal, uniform on [-1, 1], of norm 1, or ±1."""
+        noise = torch.empty_like(like, memory_format=torch.contiguous_format)
+        if distribution == "uniform":
+            return noise.uniform_(-1, 1, generator=self.generator)
+        if distribution == "rademacher":
+            return noise.bernoulli_(0.5, generator=self.generator).mul_(2).sub_(1)
+        noise.normal_(generator=self.generator)
+        return noise.div_(noise.norm()) if distribution == "sphere" else noise
+
+
+def _unpacked(results: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
+    return results[0] if len(results) == 1 else tuple(results)

@@ -1,0 +1,111 @@
+"""Autograd's graph at one point, for the nodes that differentiate further."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from optzero.core.space import Space, Tensors
+
+
+class NoGraph(RuntimeError):
+    """The closure cannot be differentiated as often as was asked."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Differentiates what depends on the parameters, and answers in its objective's space."""
+
+    leaves: Sequence[Tensor | None]
+    space: Space
+    to_space: Callable[[Tensor], Tensor] | None = None
+    around: Callable[[], AbstractContextManager[None]] = nullcontext  # Each backward pass.
+    batches: bool = True  # Whether many passes may run as one.
+
+    def mapped(self, down: Callable[[Tensor], Tensor]) -> "Trace":
+        first = self.to_space
+        return replace(self, to_space=(lambda vector: down(first(vector))) if first else down)
+
+    def pull(self, output: Tensor, weights: Tensor, create_graph: bool = False) -> Tensor:
+        """The gradient of `sum(weights * output)`."""
+        with torch.set_grad_enabled(create_graph):
+            vector = self.space.flatten(self._grads(output, weights, create_graph))
+            return self.to_space(vector) if self.to_space else vector
+
+    def jacobian(
+        self, output: Tensor, vectorize: bool = True, create_graph: bool = False
+    ) -> Tensor:
+        """The derivatives of a vector, one row per entry."""
+        basis = torch.eye(len(output), dtype=output.dtype, device=output.device)
+        with torch.set_grad_enabled(create_graph):
+            if vectorize and self.batches:
+                try:
+                    grads = self._grads(output, basis, create_graph, batched=True)
+                except RuntimeError:
+                    pass  # Some operation has no batched derivative: go row by row.
+                else:
+                    rows = self.space.flatten(grads, rows=len(basis))
+                    return torch.stack([*map(self.to_space, rows)]) if self.to_space else rows
+            return torch.stack([self.pull(output, row, create_graph) for row in basis])
+
+    def _grads(
+        self, output: Tensor, weights: Tensor, create_graph: bool, batched: bool = False
+    ) -> Tensors:
+        leaves = [leaf for leaf in self.leaves if leaf is not None]
+        if not (output.requires_grad and leaves):
+            return [None] * len(self.leaves)
+        with self.around():
+            grads = torch.autograd.grad(
+                output,
+                leaves,
+                weights.to(output),
+                retain_graph=True,
+                create_graph=create_graph,
+                allow_unused=True,
+                is_grads_batched=batched,
+            )
+        found = iter(grads)
+        return [None if leaf is None else next(found) for leaf in self.leaves]
+
+
+@dataclass(frozen=True)
+class Traced:
+    """The loss and the gradient, still attached to the graph."""
+
+    loss: Tensor
+    gradient: Tensor
+    trace: Trace
+
+
+@dataclass(frozen=True)
+class Residual:
+    """The vector `r` of a loss `sum(r**2)`, and its Jacobian `J`."""
+
+    attached: Tensor
+    trace: Trace
+
+    @property
+    def values(self) -> Tensor:
+        return self.attached.detach()
+
+    def jacobian(self) -> Tensor:
+        if len(self.attached) > 4 * self.trace.space.size:
+            try:
+                transposed, weights = self._transposed()
+                return Trace([weights], Space([weights])).jacobian(transposed).T.to(transposed)
+            except RuntimeError:
+                pass  # A pass per variable needs double backward. A pass per residual does not.
+        return self.trace.jacobian(self.attached)
+
+    def gram(self) -> Callable[[Tensor], Tensor]:
+        """The map from `v` to `JᵀJ v`, with no matrix formed."""
+        transposed, weights = self._transposed()
+        forward = Trace([weights], Space([weights]))
+        return lambda vector: self.trace.pull(self.attached, forward.pull(transposed, vector))
+
+    def _transposed(self) -> tuple[Tensor, Tensor]:
+        """`Jᵀ w` and `w`. It is linear in `w`, so its derivative gives products with `J`."""
+        weights = torch.zeros_like(self.attached, requires_grad=True)
+        return self.trace.pull(self.attached, weights, create_graph=True), weights

@@ -1,0 +1,134 @@
+"""The checkpoint's header: what is written beside the state, and what a load checks in it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import zip_longest
+from typing import Any
+
+from torch import Tensor
+
+from optzero.config.plain import plain
+from optzero.core.errors import ConfigError
+from optzero.core.functions import function_name
+from optzero.core.node import Chain, Node, child_fields, label, labelled, map_children, walk
+from optzero.factory.groups import KEY, note_of
+from optzero.factory.spec import Spec
+
+FORMAT = 1
+_UNNAMED = "<unregistered function>"
+
+Groups = Sequence[Mapping[str, Any]]
+
+
+def refusal(reason: str) -> ValueError:
+    return ValueError(f"The checkpoint was not loaded, and the optimizer is unchanged: {reason}")
+
+
+def header(spec: Spec, params: Sequence[Tensor], live: Any, training: bool) -> dict[str, Any]:
+    blueprint, config = spec.blueprint, None
+    with suppress(ConfigError):
+        config = spec.to_dict()
+    return {
+        "format": FORMAT,
+        "config": config,
+        "chain": [
+            {"path": path, "type": type(node).__name__, "label": label(node), **_settings(node)}
+            for path, node in walk(blueprint.chain)
+        ],
+        "options": plain(
+            {"lr": blueprint.lr, "seed": blueprint.seed, "state_dtype": blueprint.state_dtype}
+        ),
+        "params": [
+            {"shape": list(p.shape), "dtype": plain(p.dtype), "live": p in live} for p in params
+        ],
+        "training": training,
+    }
+
+
+def _settings(node: Node) -> dict[str, Any]:
+    """Its fields as plain data. Child chains have entries of their own, and are null here."""
+    fields = plain(vars(node) | map_children(node, lambda *_: None))
+    named = {k: function_name(v) or _UNNAMED for k, v in fields.items() if callable(v)}
+    return {"fields": json.loads(json.dumps(fields | named, default=repr))}
+
+
+def read(state_dict: Mapping[str, Any], ours: Mapping[str, Any], groups: Groups) -> dict[str, Any]:
+    """The saved header, if the checkpoint is of the same nodes on the same shapes."""
+    if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= set(state_dict):
+        raise refusal("it lacks `state` or `param_groups`. Pass what state_dict() returned.")
+    saved = state_dict["param_groups"]
+    try:
+        theirs: dict[str, Any] = note_of(saved[0])["checkpoint"]
+        version = theirs["format"]
+    except (LookupError, TypeError, ValueError):
+        raise refusal(
+            f"its first group has no readable `{KEY}` entry, so optzero did not write it."
+        ) from None
+    if version != FORMAT:
+        raise refusal(f"it has format {version}, and this optzero reads {FORMAT}. Upgrade optzero.")
+    if missing := set(ours) - set(theirs):
+        raise refusal(f"its header lacks {', '.join(sorted(missing))}.")
+    trees = [[f"{n['type']} at {n['path']}" for n in h["chain"]] for h in (theirs, ours)]
+    for there, here in zip_longest(*trees, fillvalue="no further node"):
+        if there != here:
+            raise refusal(f"it has {there} where this chain has {here}. Build the same chain.")
+    sizes = [[len(group["params"]) for group in each] for each in (saved, groups)]
+    if sizes[0] != sizes[1]:
+        raise refusal(f"its groups hold {sizes[0]} parameters, and this optimizer's {sizes[1]}.")
+    for index, (old, new) in enumerate(zip(theirs["params"], ours["params"], strict=True)):
+        if old["shape"] != new["shape"]:
+            shapes = f"{tuple(old['shape'])} there and {tuple(new['shape'])} here"
+            raise refusal(f"parameter {index} has shape {shapes}.")
+    for index, group in enumerate(saved):
+        if missing := {KEY, *note_of(group).get("given", ())} - set(group):
+            raise refusal(f"its group {index} lacks {', '.join(sorted(missing))}.")
+    return theirs
+
+
+def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any], *groups: Groups) -> list[str]:
+    """Of settings as they were configured. What a scheduler has done since is no difference."""
+
+    def settings(head: Mapping[str, Any], own_groups: Groups) -> dict[str, Any]:
+        found = dict(head["options"])
+        for node in head["chain"]:
+            own = {"label": node["label"], **node["fields"]}
+            found |= {f"{node['path']}.{node['type']}.{k}": v for k, v in own.items()}
+        for index, note in enumerate(map(note_of, own_groups)):
+            own = {**note.get("given", {}), "nodes": note.get("nodes", {})}
+            found |= {f"param_groups.{index}.{k}": v for k, v in own.items()}
+        return found
+
+    old, new = settings(theirs, groups[0]), settings(ours, groups[1])
+    return [f"{k} is {v}, not {new.get(k)}" for k, v in old.items() if v != new.get(k)]
+
+
+def saved_spec(theirs: Mapping[str, Any], spec: Spec) -> Spec:
+    """The checkpoint's config. `compile`, and what no file can name, stay as they are here."""
+    entries = {node["path"]: node for node in theirs["chain"]}
+
+    def rebuilt(chain: Chain, at: str) -> Chain:
+        return tuple(one(node, f"{at}{index}") for index, node in enumerate(chain))
+
+    def one(node: Node, path: str) -> Node:
+        saved = entries[path]["fields"]
+        fields = {k: getattr(node, k) if v == _UNNAMED else v for k, v in saved.items()}
+        chains = map_children(node, lambda place, _, chain: rebuilt(chain, f"{path}.{place}."))
+        for name, marker in child_fields(type(node)).items():
+            if marker.many:
+                own = dict(enumerate(chains[name]))
+                fields[name] = [
+                    own.get(i, ()) if v is None else v for i, v in enumerate(saved[name])
+                ]
+            elif saved[name] is None:
+                fields[name] = chains[name]
+        return labelled(type(node)(**fields), entries[path]["label"])
+
+    config = theirs["config"] or {
+        **theirs["options"],
+        "chain": list(rebuilt(spec.blueprint.chain, "")),
+        "groups": spec.keywords.get("groups", []),
+    }
+    restored = Spec.__new__(Spec)
+    restored.__setstate__(config | {"compile": spec.blueprint.compile})  # Gives no warnings again.
+    return restored

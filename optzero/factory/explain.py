@@ -1,0 +1,86 @@
+"""Describes an optimizer as it will run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from optzero.config.plain import plain
+from optzero.core.blueprint import Blueprint
+from optzero.core.engine.engine import Engine
+from optzero.core.engine.params import Param
+from optzero.core.engine.stretch import Stretch
+from optzero.core.functions import function_name
+from optzero.core.node import WORDS, Chain, Node, Role, Trait, child_fields, children, label
+from optzero.factory.groups import overrides_of
+
+_MOST_NAMES = 100
+
+
+def explain(blueprint: Blueprint, engine: Engine, groups: Sequence[Mapping[str, Any]]) -> str:
+    context, params = engine.context, engine.params
+    stretches = [stage for stage in context.stages.values() if isinstance(stage, Stretch)]
+    numbers = {stage: number for number, stage in enumerate(dict.fromkeys(stretches), 1)}
+
+    def tree(chain: Chain, at: str, indent: str) -> Iterator[str]:
+        for index, node in enumerate(chain):
+            stage = context.stages.get(f"{at}{index}")
+            notes = [f"fused stretch {numbers[stage]}"] if isinstance(stage, Stretch) else []
+            if node.has(Trait.LOSS):
+                notes.append("needs a closure" + ", calls it again" * node.has(Trait.PROBES))
+            yield indent + _call(node) + (f"  [{'; '.join(notes)}]" if notes else "")
+            for place, marker, child in children(node):
+                path = f"{at}{index}.{place}"
+                if child or marker.role is Role.BRANCH:
+                    taken = context.routes.get(path)
+                    note = "" if taken is None else f" {_listed(taken)}"
+                    yield f"{indent}  {place}:{note}{'' if child else ' (passed on unchanged)'}"
+                    yield from tree(child, f"{path}.", f"{indent}    ")
+
+    lines = ["chain:", *tree(blueprint.chain, "", "  "), "groups:"]
+    for index, group in enumerate(groups):
+        values = {word: group[word] for word in ("lr", *WORDS) if word in group}
+        for name, fields in overrides_of(group).items():
+            values |= {f"{name}.{field}": value for field, value in fields.items()}
+        members = [param for param in params if param.groups == (index,)]
+        lines += [f"  {index}: {_settings(values)}", f"    {_listed(members)}"]
+    store = engine.store
+    size = sum(
+        store.get(p, key[len(p.prefix) :]).nbytes for (_, key), (p, _) in store.claims.items()
+    )
+    lines += [
+        f"parameters: {sum(param.size for param in params):,} in {len(params)} tensors",
+        f"state: {size:,} bytes",
+        f"fused stretches run {'compiled' if context.compiled else 'eagerly'}; seed {blueprint.seed}",
+    ]
+    return "\n".join(lines)
+
+
+def _call(node: Node) -> str:
+    kind, kinds = type(node).__name__, child_fields(type(node))
+    fields = {}
+    for name, value in vars(node).items():
+        if name not in kinds:
+            fields[name] = value
+        elif kinds[name].many and any(isinstance(item, float) for item in value):
+            fields[name] = [item if isinstance(item, float) else "chain" for item in value]
+        elif isinstance(value, float):
+            fields[name] = value
+    if node.has(Trait.USES_LR) and fields.get("lr") is None:
+        fields.pop("lr", None)
+    name = kind if label(node) == kind else f"{label(node)}: {kind}"
+    return f"{name}({_settings(fields)})" if fields else name
+
+
+def _settings(values: Mapping[str, Any]) -> str:
+    def shown(value: Any) -> Any:
+        if callable(value):
+            return function_name(value) or getattr(value, "__name__", value)
+        return plain(value)
+
+    return ", ".join(f"{name}={shown(value)}" for name, value in values.items())
+
+
+def _listed(params: Sequence[Param]) -> str:
+    names = [f"{param.name} {param.whole_shape}" for param in params[:_MOST_NAMES]]
+    if len(params) > _MOST_NAMES:
+        names.append(f"and {len(params) - _MOST_NAMES} more")
+    return ", ".join(names) or "no parameters"

@@ -1,0 +1,331 @@
+"""The optimizer."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+
+from optzero.core.engine.engine import Engine
+from optzero.core.engine.evaluator import Tally
+from optzero.core.engine.groups import Groups
+from optzero.core.engine.monitor import Monitor
+from optzero.core.engine.params import LOW_PRECISION, SHARED, Param
+from optzero.core.engine.ranks import local
+from optzero.core.engine.store import Saved
+from optzero.core.engine.stretch import ROUNDING
+from optzero.core.engine.view import NodeView
+from optzero.core.errors import warn
+from optzero.core.node import Trait, walk
+from optzero.core.selector import ParamInfo
+from optzero.factory import checkpoint
+from optzero.factory.explain import explain
+from optzero.factory.groups import KEY, announce, defaults_of, divided, note_of, overrides_of
+from optzero.factory.params import read_groups
+from optzero.factory.spec import Spec
+
+M = TypeVar("M", bound="Modular")
+
+
+class Modular(torch.optim.Optimizer):
+    """An optimizer made of a chain of nodes: `Modular(model, Adam(), WeightDecay(0.01), lr=3e-4)`.
+
+    The keywords are a config's top-level keys.
+    """
+
+    spec: Spec
+
+    def __init__(self, params: Any, *chain: Any, **config: Any) -> None:
+        entries = chain[0] if len(chain) == 1 and isinstance(chain[0], list | tuple) else chain
+        if entries and "chain" in config:
+            raise TypeError("Give the chain as arguments or as `chain=`, not as both.")
+        self._set_up(params, Spec(**config, **({"chain": list(entries)} if entries else {})))
+
+    @classmethod
+    def from_spec(cls: type[M], params: Any, spec: Spec) -> M:
+        optimizer = cls.__new__(cls)
+        optimizer._set_up(params, spec)
+        return optimizer
+
+    def _set_up(self, params: Any, spec: Spec) -> None:
+        groups, self._infos = read_groups(params)
+        if not self._infos:
+            raise ValueError("optimizer got an empty parameter list")
+        self.spec = spec
+        self._training = True
+        self._live: dict[Tensor, None] = {}  # The parameters that have state.
+        probes = any(node.has(Trait.PROBES) for _, node in walk(spec.blueprint.chain))
+        modules = params.modules() if probes and isinstance(params, nn.Module) else ()
+        self._norms = [m for m in modules if getattr(m, "track_running_stats", False)]
+        self._start_afresh()
+        self._building = True
+        super().__init__(groups, defaults_of(spec.blueprint))
+        self._building = False
+        announce(spec.blueprint, self._infos.values())
+        self._rebind()
+
+    def _start_afresh(self) -> None:
+        self._engine: Engine | None = None
+        self._monitor: Monitor | None = None
+        self._tally = Tally()
+        self._building = False
+
+    @_disable_dynamo  # A host that compiles its whole training step must not trace the engine.
+    def step(self, closure: Callable[..., Any] | None = None) -> Any:  # type: ignore[override]
+        """Takes one step, and returns the closure's first loss."""
+        if not self._training:
+            raise RuntimeError("The optimizer is in eval mode. Call its train() before step().")
+        with torch.no_grad():
+            engine = self._ready()
+            point = engine.evaluate(closure)
+            if closure is not None and self._woken():  # The closure has thawed a parameter.
+                engine, result = self._rebind(), point.returned
+                point = engine.evaluate(closure if engine.probes else lambda: result)
+            engine.context.groups.read(self.param_groups)
+            returned = point.returned
+            engine.step(point)
+        return returned
+
+    def train(self, mode: bool = True) -> None:
+        """Gives the model its training parameters. Only schedule-free chains have others."""
+        has_modes = any(node.has(Trait.MODES) for _, node in walk(self.spec.blueprint.chain))
+        if has_modes and mode != self._training:
+            with _outside_autograd():
+                self._ready().set_mode(mode)
+            self._training = mode
+
+    def eval(self) -> None:
+        """Gives the model the parameters on which it should be evaluated and saved."""
+        self.train(False)
+
+    def explain(self) -> str:
+        """The tree with its resolved values, which parameters go where, and the state's size."""
+        return explain(self.spec.blueprint, self._ready(), self.param_groups)
+
+    def node(self, name: str) -> NodeView:
+        """The state and the actions of the node with this label or path."""
+        return NodeView(self._ready, name)
+
+    def monitor(self, on: bool = True) -> Monitor:
+        """Starts or stops watching each node's output. Nothing is fused while it is on."""
+        monitor = self._monitor or Monitor()
+        self._monitor = monitor if on else None
+        self._rebind()
+        return monitor
+
+    @property
+    def stops(self) -> dict[str, str]:
+        """Why each search or solver stopped in the last step, by label."""
+        return dict(self._engine.context.stops) if self._engine else {}
+
+    @property
+    def evaluations(self) -> int:
+        """How often this object has called a closure."""
+        return self._tally.evaluations
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in torch. The config's `groups` divide it, and it may have `nodes` of its own."""
+        (group,), infos = read_groups([param_group])
+        before, self._infos = list(self.param_groups), infos | self._infos
+        try:
+            for part in divided(group, self._infos, self.spec.blueprint):
+                super().add_param_group(part)
+            if not self._building:
+                self._rebind()
+        except Exception:
+            self.param_groups[:] = before
+            raise
+
+    def state_dict(self) -> dict[str, Any]:
+        self._ready()
+        saved = super().state_dict()
+        first = saved["param_groups"][0]
+        first[KEY] = json.dumps(note_of(first) | {"checkpoint": self._header()})
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any], settings: bool = True) -> None:
+        """Continues a saved run. Without `settings`, only its buffers are taken."""
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = hook(self, state_dict.copy()) or state_dict
+        self._ready()
+        ours, params = self._header(), self._params()
+        theirs = checkpoint.read(state_dict, ours, self.param_groups)
+        saved, spec, groups = state_dict["param_groups"], self.spec, self.param_groups
+        changed = checkpoint.differences(theirs, ours, saved, groups) if settings else []
+        if settings:
+            spec = checkpoint.saved_spec(theirs, spec) if changed else spec
+            groups = [_restored(old, new) for old, new in zip(saved, groups, strict=True)]
+        keys = [key for group in saved for key in group["params"]]
+        live = {p: note for p, note in zip(params, theirs["params"], strict=True) if note["live"]}
+        with _outside_autograd():
+            state: Saved = defaultdict(dict)
+            for param, key in zip(params, keys, strict=True):
+                if entries := state_dict["state"].get(key):
+                    state[param] = {name: _copied(value) for name, value in entries.items()}
+            # torch.distributed.checkpoint drops the state of frozen parameters.
+            dropped = {p for p in live if not p.requires_grad and p not in state}
+            dropped = set() if dropped == set(live) else dropped
+            engine = self._bind(spec, groups, state, live, None)
+        for owner, key, why in engine.store.gaps:
+            rounded = getattr(torch, live[owner.home]["dtype"]) in LOW_PRECISION
+            excused = owner.home in dropped and not key.startswith(SHARED)
+            if not excused and (key != ROUNDING or rounded):
+                raise checkpoint.refusal(f"{key} of {owner.name} {why}.")
+        self.spec, self.param_groups, self._training = spec, groups, theirs["training"]
+        self.defaults.update(defaults_of(spec.blueprint))
+        self._adopt(engine, live)
+        if changed:
+            warn(
+                f"The checkpoint's settings replace this optimizer's: {'; '.join(changed)}. "
+                "Load with settings=False to take its buffers alone."
+            )
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._ready()
+        own = {
+            name: vars(self)[name] for name in ("spec", "_infos", "_live", "_training", "_norms")
+        }
+        # Pickle would write the whole of a bucket for each view of it.
+        state = {
+            p: {k: _copied(v) for k, v in entries.items()} for p, entries in self.state.items()
+        }
+        return super().__getstate__() | own | {"state": defaultdict(dict, state)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.defaults.pop("differentiable", None)
+        self._start_afresh()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({repr(self.spec).removeprefix('Spec(')}"
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def _header(self) -> dict[str, Any]:
+        return checkpoint.header(self.spec, self._params(), self._live, self._training)
+
+    def _look(self) -> list[Any]:
+        return [(list(map(id, group["params"])), group.get(KEY)) for group in self.param_groups]
+
+    def _woken(self) -> bool:
+        return any(param.requires_grad or param.grad is not None for param in self._dormant)
+
+    def _ready(self) -> Engine:
+        """The engine, made anew if the host has moved, replaced or added anything."""
+        engine = self._engine
+        if (
+            engine is None
+            or self._seen != self._look()
+            or engine.store.state is not self.state
+            or engine.stale()
+            or self._woken()
+        ):
+            return self._rebind()
+        return engine
+
+    def _rebind(self) -> Engine:
+        params = self._params()
+        live = [p for p in params if p in self._live or p.requires_grad or p.grad is not None]
+        live = live or [param for param in params if param.is_floating_point()] or params
+        state: Saved = defaultdict(dict, {p: dict(entries) for p, entries in self.state.items()})
+        with _outside_autograd():
+            engine = self._bind(self.spec, self.param_groups, state, set(live), self._engine)
+        for owner, key, why in engine.store.gaps:
+            if why != "is missing":
+                warn(f"{key} of {owner.name} {why}, so it starts again.")
+        return self._adopt(engine, live)
+
+    def _bind(
+        self,
+        spec: Spec,
+        groups: list[dict[str, Any]],
+        state: Saved,
+        live: Collection[Tensor],
+        former: Engine | None,
+    ) -> Engine:
+        """A new engine on `state`. If that raises, this optimizer is as it was."""
+        blueprint, norms = spec.blueprint, self._norms
+        pairs = [(tensor, i) for i, group in enumerate(groups) for tensor in group["params"]]
+        if any(tensor not in self._infos for tensor, _ in pairs):  # The host has swapped some.
+            self._infos = read_groups([tensor for tensor, _ in pairs])[1] | self._infos
+        params = [
+            Param.real(self._checked(tensor, index), index, group, blueprint.state_dtype)
+            for index, (tensor, group) in enumerate(pairs)
+            if tensor in live
+        ]
+        settings = Groups(blueprint.chain, [overrides_of(group) for group in groups])
+        settings.read(groups)
+        return Engine(
+            blueprint,
+            params,
+            state,
+            settings,
+            self._tally,
+            lambda: [buffer for norm in norms for buffer in norm.buffers(recurse=False)],
+            self._monitor,
+            former.context.members if former else {},
+        )
+
+    def _checked(self, tensor: Tensor, index: int) -> ParamInfo:
+        info = self._infos[tensor]
+        if not tensor.is_floating_point() or local(tensor).layout is not torch.strided:
+            kind = "complex" if tensor.is_complex() else "sparse or integer"
+            raise TypeError(
+                f"{info.names[0] if info.names else f'Parameter {index}'} is {kind} "
+                f"({tensor.dtype}), and optzero takes only dense, real parameters. For a complex "
+                "one, keep a real one and use torch.view_as_complex in the model."
+            )
+        return info
+
+    def _adopt(self, engine: Engine, live: Collection[Tensor]) -> Engine:
+        self.state = self.state if isinstance(self.state, defaultdict) else defaultdict(dict)
+        self.state.clear()
+        self.state.update(engine.store.state)
+        engine.store.state = self.state
+        engine.store.watch()
+        self._engine, self._live, self._seen = engine, dict.fromkeys(live), self._look()
+        self._dormant: list[Tensor] = [p for p in self._params() if p not in self._live]
+        return engine
+
+
+class Optimizer(Modular):
+    """A `Modular` whose constructor takes a config's keys: the usual `_target_` for Hydra."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = ...,
+        *,
+        weight_decay: Any = ...,
+        betas: Any = ...,
+        eps: Any = ...,
+        momentum: Any = ...,
+        **config: Any,
+    ) -> None:
+        words = {"weight_decay": weight_decay, "betas": betas, "eps": eps, "momentum": momentum}
+        given = {name: value for name, value in {"lr": lr, **words}.items() if value is not ...}
+        self._set_up(params, Spec(**given, **config))
+
+
+@contextmanager
+def _outside_autograd() -> Iterator[None]:
+    """Hosts save and switch modes while validating, and state made there could not be updated."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _copied(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def _restored(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    note = {name: value for name, value in note_of(saved).items() if name != "checkpoint"}
+    group = {name: _copied(value) for name, value in saved.items() if name != "params"}
+    return {"params": own["params"], **group, KEY: json.dumps(note)}

@@ -1,0 +1,31 @@
+"""Weight decay."""
+
+from pydantic import Field
+from torch import Tensor
+
+from optzero.core.fields import NonNegative, Power
+from optzero.core.kinds import Pointwise
+from optzero.core.node import Trait
+from optzero.core.registry import register
+from optzero.core.state import State
+
+
+@register
+class WeightDecay(Pointwise):
+    """Adds the gradient of `weight_decay * abs(p)^ord / ord`.
+
+    First in a chain it is a penalty on the loss. After Adam it is AdamW's decoupled decay
+    (Loshchilov and Hutter, 2019).
+    """
+
+    weight_decay: NonNegative = Field(0.0, description="Strength of the decay.")
+    ord: Power = Field(2, ge=1, description="2 shrinks weights in proportion, 1 by a constant.")
+    shorthand = "weight_decay"
+    words = {"weight_decay": "weight_decay"}
+    traits = Trait.DECAYS
+    example = {"lr": 0.01, "weight_decay": 0.1, "chain": ["Adam", "WeightDecay"]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        param = state.param
+        pull = param if self.ord == 2 else param.sign() * param.abs().pow(self.ord - 1)
+        return update.add(pull, alpha=self.weight_decay)
