@@ -1,0 +1,1 @@
+"""Nodes that take their curvature from the objective's own derivatives."""
