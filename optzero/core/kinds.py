@@ -124,6 +124,10 @@ class Projection(Node):
     )
     project_grad: bool = Field(False, description="Whether the chain sees the gradient.")
     shorthand = "modules"
+    exempt = dict.fromkeys(
+        ("project_update", "project_params", "project_grad"),
+        "It decides what the chain inside may read, which matters only to some chains.",
+    )
     joint: ClassVar[bool] = True
 
     def shapes(self, shapes: list[tuple[int, ...]]) -> list[tuple[int, ...]]:

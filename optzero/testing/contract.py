@@ -1,0 +1,63 @@
+"""Runs every check, and reports all that fail."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+
+import torch
+
+from optzero.core.errors import ChainWarning
+from optzero.core.node import Node, walk
+from optzero.core.registry import registry
+from optzero.factory.spec import Source, Spec
+from optzero.testing.fields import every_field_matters, ranges_hold, size_is_limited
+from optzero.testing.promises import PROMISES
+
+_NODE_CHECKS = (every_field_matters, ranges_hold, size_is_limited)
+
+
+def check_node(node: type[Node], example: Source = None) -> None:
+    """Holds a node to every promise, in `example` or its own. Raises AssertionError.
+
+    Its `exempt` may name checks and fields to leave out.
+    """
+    known = {check.__name__ for check in (*PROMISES, *_NODE_CHECKS)}
+    if unknown := set(node.exempt) - known - set(node.model_fields):
+        raise AssertionError(f"`exempt` names {sorted(unknown)}. The checks are {sorted(known)}.")
+    if example is None and registry.get(node.__name__) is not node:
+        if node.example["chain"] != [node.__name__]:
+            raise AssertionError(f"Register {node.__name__}, so that its example can name it.")
+        example = node.example | {"chain": [node()]}
+    spec = Spec.load(node.example if example is None else example)
+    checks = [partial(check, spec) for check in PROMISES]
+    checks += [partial(check, spec, node) for check in _NODE_CHECKS]
+    _run(node.__name__, checks, _exempt(spec))
+
+
+def check_config(config: Source) -> None:
+    """Holds a whole chain to every promise from which none of its nodes is exempt."""
+    spec = Spec.load(config)
+    _run("The chain", [partial(check, spec) for check in PROMISES], _exempt(spec))
+
+
+def _exempt(spec: Spec) -> set[str]:
+    return {name for _, node in walk(spec.blueprint.chain) for name in node.exempt}
+
+
+def _run(subject: str, checks: Iterable[partial[None]], exempt: Collection[str]) -> None:
+    failures: dict[str, Exception] = {}
+    with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        warnings.simplefilter("ignore", ChainWarning)
+        for check in checks:
+            function: Callable[..., None] = check.func
+            try:
+                if function.__name__ not in exempt:
+                    check()
+            except Exception as error:
+                failures[function.__name__] = error
+    if failures:
+        lines = [f"  {name}: {type(error).__name__}: {error}" for name, error in failures.items()]
+        message = "\n".join([f"{subject} breaks its promises:", *lines])
+        raise AssertionError(message.replace("AssertionError: ", "")) from next(
+            iter(failures.values())
+        )

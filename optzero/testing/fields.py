@@ -1,0 +1,146 @@
+"""Checks that each of a node's fields does something, and refuses what it cannot take."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optzero.core.errors import ConfigError
+from optzero.core.kinds import Dense, Pointwise
+from optzero.core.node import Chain, Node, child_fields, map_children, replaced, walk
+from optzero.core.selector import Selector
+from optzero.core.state import State
+from optzero.core.validation import annotations
+from optzero.factory.spec import Spec
+from optzero.testing.problem import Run, require, same
+
+
+class _Bend(Pointwise):
+    """Changes an update's direction, so that no normalisation can undo it."""
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return update * (1 + 0.5 * (7 * update).sin())
+
+
+def _subject(spec: Spec, kind: type[Node]) -> tuple[str, Node]:
+    found = next(((p, node) for p, node in walk(spec.blueprint.chain) if type(node) is kind), None)
+    require(found, f"{kind.__name__} is not in its own example")
+    assert found is not None
+    return found
+
+
+def _with(spec: Spec, kind: type[Node], fields: dict[str, Any]) -> Spec:
+    """The example, with other fields in its first node of this kind."""
+    path, subject = _subject(spec, kind)
+
+    def rebuilt(chain: Chain, at: str) -> Chain:
+        return tuple(one(node, f"{at}{index}") for index, node in enumerate(chain))
+
+    def one(node: Node, at: str) -> Node:
+        if at == path:
+            return replaced(subject, **fields)
+        if not path.startswith(f"{at}."):
+            return node
+        return replaced(node, **map_children(node, lambda p, _, c: rebuilt(c, f"{at}.{p}.")))
+
+    return Spec(
+        chain=list(rebuilt(spec.blueprint.chain, "")), lr=fields.get("lr", spec.blueprint.lr)
+    )
+
+
+def _alternatives(node: Node, name: str) -> Iterator[Any]:
+    value, marker = getattr(node, name), child_fields(type(node)).get(name)
+    allowed = list(annotations(type(node).model_fields[name]))
+    if marker:
+        first = value[0] if marker.many else value
+        changes = (
+            [first + 1] if isinstance(first, float) else [(_Bend(), *first), (*first, _Bend())]
+        )
+        yield from ((changed, *value[1:]) if marker.many else changed for changed in changes)
+    elif isinstance(value, bool):
+        yield not value
+    elif isinstance(value, Selector):
+        yield from (Selector(min_ndim=3), Selector(max_ndim=1))
+    elif isinstance(value, tuple):
+        yield from ((value[0] + 1, *value[1:]), value[::-1]) if value else ()
+    else:
+        yield from (item for item in allowed if isinstance(item, str) and item != value)
+        if isinstance(value, int | float):
+            yield from (value + 1, value // 2) if isinstance(value, int) else (value / 2,)
+        numbers = (0.5, 1, 2, 3, 0.05, 1e-3, 0.95, 100, 0, True)
+        yield from (other for other in (*numbers, None, torch.tanh, "sin") if other != value)
+
+
+def every_field_matters(spec: Spec, kind: type[Node]) -> None:
+    """A field may matter only beside another, or for tiny or huge gradients: those are tried."""
+    node = _subject(spec, kind)[1]
+    names = [name for name in kind.model_fields if name not in Dense.model_fields]
+
+    def valid(context: dict[str, Any], name: str) -> Iterator[dict[str, Any]]:
+        for value in _alternatives(node, name):
+            try:
+                replaced(node, **context, **{name: value})
+            except ConfigError:
+                continue
+            yield context | {name: value}
+
+    def result(fields: dict[str, Any], scale: float, steps: int) -> Tensor | None:
+        try:
+            return Run.of(_with(spec, kind, fields), scale=scale).advance(steps).point
+        except (ValueError, RuntimeError, ArithmeticError):
+            return None
+
+    @cache
+    def plain(scale: float, steps: int) -> Tensor | None:
+        return result({}, scale, steps)
+
+    def matters(name: str, context: dict[str, Any], scale: float = 0.3, steps: int = 5) -> bool:
+        before = result(context, scale, steps) if context else plain(scale, steps)
+        others = (result(fields, scale, steps) for fields in valid(context, name))
+        return before is not None and any(o is not None and not same(o, before) for o in others)
+
+    def contexts(name: str) -> Iterator[dict[str, Any]]:
+        for other in sorted(set(names) - {name}, key=lambda n: isinstance(getattr(node, n), float)):
+            yield from list(valid({}, other))[:3]
+
+    idle = [
+        name
+        for name in names
+        if name not in kind.exempt
+        and not matters(name, {})
+        and not any(matters(name, {}, scale, 12) for scale in (0.3, 1e-5, 30))
+        and not any(matters(name, context) for context in contexts(name))
+    ]
+    require(not idle, f"no other value of {', '.join(idle)} changes the result")
+
+
+def ranges_hold(spec: Spec, kind: type[Node]) -> None:
+    node = _subject(spec, kind)[1]
+    for name, field in kind.model_fields.items():
+        require(field.description, f"{name} has no description")
+        outside: list[Any] = [object()]
+        if isinstance(getattr(node, name), float):
+            outside += [math.nan, True]
+        for item in field.metadata:
+            outside += [getattr(item, side) for side in ("gt", "lt") if hasattr(item, side)]
+            outside += [item.ge - 1] if hasattr(item, "ge") else []
+            outside += [item.le + 1] if hasattr(item, "le") else []
+        for value in outside:
+            try:
+                replaced(node, **{name: value})
+            except ConfigError:
+                continue
+            require(False, f"{name} takes {value!r}")
+
+
+def size_is_limited(spec: Spec, kind: type[Node]) -> None:
+    if issubclass(kind, Dense):
+        try:
+            Run.of(_with(spec, kind, {"max_entries": 4})).advance(1)
+        except ConfigError as error:
+            require(kind.alternative in str(error), "the refusal names no alternative")
+        else:
+            require(False, "a matrix over max_entries was formed")
