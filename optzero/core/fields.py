@@ -31,6 +31,7 @@ Share = Annotated[float, Field(ge=0, le=1), SearchRange(0, 1)]
 Positive = Annotated[float, Field(gt=0), SearchRange(1e-2, 1e2, log=True)]
 NonNegative = Annotated[float, Field(ge=0), SearchRange(1e-4, 1, log=True)]
 Epsilon = Annotated[float, Field(ge=0), SearchRange(1e-12, 1e-4, log=True)]
+Floor = Annotated[float, Field(gt=0), SearchRange(1e-12, 1e-4, log=True)]  # Under a divisor.
 Real = Annotated[float, SearchRange(-1, 1)]
 Count = Annotated[int, Field(ge=1), SearchRange(1, 100, log=True)]
 Power = Annotated[float, Field(gt=0), SearchRange(1, 4), Static()]

@@ -1,5 +1,7 @@
 """Adam and its near relatives."""
 
+from collections.abc import Mapping
+
 from pydantic import Field
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from optzero.core.fields import Beta, Epsilon
 from optzero.core.kinds import Pointwise
 from optzero.core.node import Trait
 from optzero.core.registry import register
-from optzero.core.slots import zeros
+from optzero.core.slots import Slot, zeros
 from optzero.core.state import State
 
 
@@ -15,15 +17,19 @@ from optzero.core.state import State
 class Adam(Pointwise):
     """`m / (sqrt(v) + eps)`, with `m` and `v` the debiased averages of `u` and `u²`.
 
-    Kingma and Ba, 2015. Equal to `torch.optim.Adam`.
+    Kingma and Ba, 2015; `amsgrad` is from Reddi et al., 2018. Equal to `torch.optim.Adam`.
     """
 
     beta1: Beta = Field(0.9, description="Decay of the mean.")
     beta2: Beta = Field(0.999, description="Decay of the mean square.")
     eps: Epsilon = Field(1e-8, description="Added to the root.")
+    amsgrad: bool = Field(False, description="Whether to use the largest mean square so far.")
     words = {"betas": ("beta1", "beta2"), "eps": "eps"}
     traits = Trait.IGNORES_SCALE
     slots = {"mean": zeros, "mean_square": zeros}
+
+    def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
+        return {**self.slots, "peak": zeros} if self.amsgrad else self.slots
 
     def coefficients(self, state: State) -> dict[str, float]:
         root = (1 - self.beta2**state.step) ** 0.5
@@ -32,4 +38,30 @@ class Adam(Pointwise):
     def apply(self, update: Tensor, state: State) -> Tensor:
         state.mean.lerp_(update, 1 - self.beta1)
         state.mean_square.mul_(self.beta2).addcmul_(update, update, value=1 - self.beta2)
-        return (state.mean / state.mean_square.sqrt().add_(state.floor)).mul_(state.scale)
+        square = state.peak.clamp_(min=state.mean_square) if self.amsgrad else state.mean_square
+        return (state.mean / square.sqrt().add_(state.floor)).mul_(state.scale)
+
+
+@register
+class RMSprop(Pointwise):
+    """`u / (sqrt(v) + eps)`, with `v` the moving average of `u²` (Tieleman and Hinton, 2012).
+
+    Equal to `torch.optim.RMSprop`, whose `momentum` is a `HeavyBall` after this node.
+    """
+
+    beta: Beta = Field(0.99, description="Decay of the averages, which torch calls `alpha`.")
+    eps: Epsilon = Field(1e-8, description="Added to the root.")
+    centered: bool = Field(False, description="Whether `v` is the variance (Graves, 2013).")
+    words = {"eps": "eps"}
+    traits = Trait.IGNORES_SCALE
+    slots = {"mean_square": zeros}
+
+    def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
+        return {**self.slots, "mean": zeros} if self.centered else self.slots
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        square = state.mean_square.mul_(self.beta).addcmul_(update, update, value=1 - self.beta)
+        if self.centered:
+            mean = state.mean.lerp_(update, 1 - self.beta)
+            square = square.addcmul(mean, mean, value=-1).clamp_(min=0)  # Rounding can go below.
+        return update / square.sqrt().add_(self.eps)

@@ -1,0 +1,140 @@
+"""Nodes that bound or set the size of an update."""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from optzero.core.fields import Floor, Ord, Positive, SearchRange
+from optzero.core.kinds import PerTensor, Pointwise
+from optzero.core.node import Trait
+from optzero.core.registry import register
+from optzero.core.state import State
+
+
+class _ByNorm(Pointwise):
+    ord: Ord = Field(2, description="Which norm: a number (.inf too), mad, std, var or sum.")
+    tensorwise: bool = Field(False, description="Whether each tensor has its own norm.")
+
+    def _norm(self, update: Tensor, state: State) -> Tensor:
+        # A sum can be negative, and scaling by it would turn the update round.
+        return state.norm(update, ord=self.ord, tensorwise=self.tensorwise).abs()
+
+
+@register
+class ClipNorm(_ByNorm):
+    """`u * min(1, max_norm / (‖u‖ + 1e-6))` (Pascanu et al., 2013).
+
+    Equal to `torch.nn.utils.clip_grad_norm_`, but it leaves `.grad` alone.
+    """
+
+    max_norm: Positive = Field(description="Largest norm that passes unchanged.")
+    shorthand = "max_norm"
+    traits = Trait.CLIPS
+    example = {"lr": 0.01, "chain": [{"ClipNorm": 0.1}, "HeavyBall"]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return update * (self.max_norm / (self._norm(update, state) + 1e-6)).clamp(max=1)
+
+
+@register
+class ClipValue(Pointwise):
+    """Clamps each entry to `[-max_value, max_value]`, as `torch.nn.utils.clip_grad_value_` does."""
+
+    max_value: Positive = Field(description="Largest absolute value.")
+    shorthand = "max_value"
+    traits = Trait.CLIPS
+    example = {"lr": 0.01, "chain": [{"ClipValue": 0.05}, "HeavyBall"]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return update.clamp(-self.max_value, self.max_value)
+
+
+@register
+class Normalize(_ByNorm):
+    """`u * norm / max(‖u‖, eps)`: the update's direction, at a fixed length."""
+
+    norm: Positive = Field(1, description="The norm of the result.")
+    eps: Floor = Field(1e-12, description="Floor on the norm that is divided by.")
+    shorthand = "norm"
+    traits = Trait.IGNORES_SCALE | Trait.CLIPS
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        size = self._norm(update, state).clamp(min=self.eps)
+        # A variance grows with the square of the scale.
+        return update * ((self.norm / size).sqrt() if self.ord == "var" else self.norm / size)
+
+
+@register
+class TrustRatio(Pointwise):
+    """Scales each tensor's update by `trust_coefficient * ‖p‖ / ‖u‖`, or by 1 if either norm is 0.
+
+    The layer-wise step of LARS (You et al., 2017) and of LAMB (You et al., 2020).
+    """
+
+    trust_coefficient: Annotated[float, SearchRange(1e-3, 1, log=True)] = Field(
+        1, gt=0, description="The update's norm as a share of the parameter's."
+    )
+    max_param_norm: Annotated[float | None, SearchRange(1, 100, log=True)] = Field(
+        None, gt=0, description="Cap on `‖p‖`, or null for none."
+    )
+    shorthand = "trust_coefficient"
+    traits = Trait.IGNORES_SCALE
+    example = {"lr": 0.01, "chain": ["Adam", "TrustRatio"]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        weight, step = state.norm(state.param, update, tensorwise=True)
+        if self.max_param_norm is not None:
+            weight = weight.clamp(max=self.max_param_norm)
+        ratio = self.trust_coefficient * weight / step
+        return update * torch.where((weight > 0) & (step > 0), ratio, 1)
+
+
+@register
+class AdaptiveGradientClipping(PerTensor):
+    """Clips each unit's update to the norm `clipping * max(‖p‖, eps)` (Brock et al., 2021).
+
+    A unit is one index of a tensor's first axis, such as a row of a `Linear` or a filter of a
+    `Conv2d`. A vector is one unit.
+    """
+
+    clipping: Annotated[float, SearchRange(1e-3, 1, log=True)] = Field(
+        0.01, gt=0, description="Largest ratio of a unit's update to its weights, in norm."
+    )
+    eps: Annotated[float, SearchRange(1e-5, 1e-1, log=True)] = Field(
+        1e-3, gt=0, description="Floor on `‖p‖`, which lets weights leave zero."
+    )
+    shorthand = "clipping"
+    traits = Trait.CLIPS
+    stacks = True
+    example = {"lr": 0.1, "chain": ["AdaptiveGradientClipping", "HeavyBall"]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        units = _units(update)
+        limit = self.clipping * _units(state.param).norm(dim=-1, keepdim=True).clamp(min=self.eps)
+        factor = (limit / units.norm(dim=-1, keepdim=True)).clamp(max=1)
+        return (units * factor).reshape(update.shape)
+
+
+@register
+class Centralize(PerTensor):
+    """Subtracts from each unit's update its mean (Yong et al., 2020).
+
+    A unit is one index of a tensor's first axis. Vectors, and tensors whose units have one entry
+    and so would never move, pass unchanged.
+    """
+
+    stacks = True
+    example = {"lr": 0.01, "chain": ["Centralize", "HeavyBall"]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        units = _units(update)
+        if update.ndim < 3 or units.shape[-1] < 2:
+            return update
+        return (units - units.mean(-1, keepdim=True)).reshape(update.shape)
+
+
+def _units(stack: Tensor) -> Tensor:
+    """A stack of tensors, with the entries of each unit along the last axis."""
+    return stack.unsqueeze(-1) if stack.ndim == 1 else stack.flatten(min(2, stack.ndim - 1))
