@@ -56,6 +56,7 @@ class Child:
     role: Role
     many: bool = False
     numbers: bool = False  # A number may stand in a chain's place.
+    called: bool = False  # A whole-vector node gets it as a function from vector to vector.
 
     def validate(self, value: Any) -> Any:
         if not self.many:
@@ -115,8 +116,8 @@ class Node(Settings):
 Chain = tuple[Node, ...]
 
 
-def _child(role: Role, many: bool = False, numbers: bool = False) -> tuple[Child, Any]:
-    marker = Child(role, many, numbers)
+def _child(role: Role, **options: bool) -> tuple[Child, Any]:
+    marker = Child(role, **options)
     return marker, PlainValidator(marker.validate)
 
 
@@ -136,6 +137,7 @@ def _as_node(entry: object) -> Node:
 _inner = _child(Role.OPERAND)
 _operand = _child(Role.OPERAND, numbers=True)
 _operands = _child(Role.OPERAND, many=True, numbers=True)
+_transform = _child(Role.OPERAND, called=True)
 _branch = _child(Role.BRANCH)
 _branches = _child(Role.BRANCH, many=True)
 _solver = _child(Role.SOLVER)
@@ -143,6 +145,7 @@ _solver = _child(Role.SOLVER)
 Inner = Annotated[Chain, _inner[0], _inner[1]]
 Operand = Annotated[Chain | float, _operand[0], _operand[1]]
 Operands = Annotated[tuple[Chain | float, ...], _operands[0], _operands[1]]
+Transform = Annotated[Chain, _transform[0], _transform[1]]
 Branch = Annotated[Chain, _branch[0], _branch[1]]
 Branches = Annotated[tuple[Chain, ...], _branches[0], _branches[1]]
 Solver = Annotated[Chain, _solver[0], _solver[1]]

@@ -24,6 +24,7 @@ class State:
     |---|---|---|
     | each slot, by name | all | a tensor, a list for a `ring`, a Python number for a `number` |
     | each child field | all | an operand's output (the input, if it is empty); a branch itself |
+    | a `Transform` field | whole-vector nodes | its chain, as a function of a vector |
     | `lr` | `Trait.USES_LR` | the learning rate |
     | `step` | all (pointwise: in `coefficients`) | the count of steps, from 1 |
     | `grad`, `param` | all but containers | shaped like the update |

@@ -13,7 +13,7 @@ from optzero.core.engine.solver import Solver
 from optzero.core.engine.stage import Context, NodeStage, each_operand
 from optzero.core.engine.store import widened
 from optzero.core.flow import Flow
-from optzero.core.node import Chain, Child, Role, Trait, label, map_children
+from optzero.core.node import Chain, Child, Role, Trait, child_fields, label, map_children
 from optzero.core.space import masked
 from optzero.core.state import State
 
@@ -45,6 +45,9 @@ class VectorStage(NodeStage):
         update = objective.gradient if flow.rewritten is None else self.space.flatten(flow.updates)
         with self.opened(flow) as (node, state):
             for name, child in self._children.items():
+                if child_fields(type(node))[name].called:
+                    vars(state)[name] = partial(self._transformed, flow, child)
+                    continue
                 empty = getattr(node, name) == () and not isinstance(child, Solver)
                 output = update if empty else each_operand(child, partial(self._output, flow))
                 vars(state)[name] = output
@@ -94,6 +97,10 @@ class VectorStage(NodeStage):
 
     def _output(self, flow: Flow, child: Any) -> Tensor | Solver:
         return child if isinstance(child, Solver) else self.space.flatten(child(flow).updates)
+
+    def _transformed(self, flow: Flow, child: Any, vector: Tensor) -> Tensor:
+        given = flow.with_updates(masked(self.space.unflatten(vector), flow.active))
+        return self.space.flatten(child(given).updates)
 
 
 class ReshapingStage(VectorStage):
