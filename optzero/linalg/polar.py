@@ -1,0 +1,106 @@
+"""The orthogonal factor `U Vᵀ` of each `U S Vᵀ` in a stack of matrices, exact or approximate."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from optzero.linalg.roots import guarded, peak_scaled
+from optzero.linalg.symmetric import symmetric_product
+
+Quintic = tuple[float, float, float]
+"""`(a, b, c)`: the step that maps each singular value `s` to `a s + b s³ + c s⁵`."""
+
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_POLAR_EXPRESS = (
+    (8.28721201814563, -23.595886519098837, 17.300387312530933),
+    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+    (1.891301407787398, -1.2679958271945868, 0.37680408948524835),
+    (1.8750014808534479, -1.2500016453999487, 0.3750001645474248),
+)
+_CONVERGENT = (1.875, -1.25, 0.375)
+_SAFETY = 1.01  # Keeps a singular value that rounding has pushed past its bound from diverging.
+_GRAM_ERROR = 0.01  # How far rounding in the Gram matrix may grow before it is formed anew.
+
+
+def newton_schulz(steps: int) -> list[Quintic]:
+    """Muon's steps (Jordan et al., 2024), which leave singular values in about [0.7, 1.2]."""
+    return [_NEWTON_SCHULZ] * steps
+
+
+def polar_express(steps: int) -> list[Quintic]:
+    """The minimax steps of Amsel et al., 2025, for singular values from 0.001. They converge."""
+    safe = [(a / _SAFETY, b / _SAFETY**3, c / _SAFETY**5) for a, b, c in _POLAR_EXPRESS]
+    return (safe + [_CONVERGENT] * steps)[:steps]
+
+
+def polar_by_svd(stack: Tensor) -> Tensor:
+    """Directions whose singular values are lost in rounding are left out. NaNs on failure."""
+
+    def factor(matrices: Tensor) -> Tensor:
+        left, values, right = torch.linalg.svd(matrices, full_matrices=False)
+        noise = values[:, :1] * torch.finfo(stack.dtype).eps * max(*stack.shape[1:], 64) ** 0.5
+        product: Tensor = (left * (values > noise)[:, None]).bmm(right)
+        return product
+
+    return guarded(factor, stack)
+
+
+def polar_by_iteration(stack: Tensor, quintics: Sequence[Quintic], dtype: torch.dtype) -> Tensor:
+    """Scales each matrix to a Frobenius norm of 1, then takes these steps in `dtype`.
+
+    A step is `X = Z X`, with `Z` a polynomial in the Gram matrix `R = X Xᵀ` of the shorter side.
+    Where it is cheaper, several are taken on `R` alone (`R = Z R Z`), and the product of their
+    `Z` is applied to `X` once.
+    """
+    x = peak_scaled(stack)
+    x = x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=1)).to(dtype)
+    short, long = sorted(x.shape[1:])
+    tall = x.shape[1] > short
+    # A step on X costs two products with the long side; one on R, three more with the short.
+    oblong = 2 * long > 3 * short and dtype.itemsize >= 4
+    for run in _runs(quintics, (_GRAM_ERROR / torch.finfo(dtype).eps) ** 0.5 if oblong else 0):
+        gram = symmetric_product(x.mT, x) if tall else symmetric_product(x, x.mT)
+        total = step = _polynomial(gram, run[0])
+        for quintic in run[1:]:
+            gram = symmetric_product(symmetric_product(step, gram), step)
+            step = _polynomial(gram, quintic)
+            total = symmetric_product(step, total)
+        x = x.bmm(total) if tall else total.bmm(x)
+    return x.to(stack.dtype)
+
+
+@cache
+def bfloat16_is_faster(device: torch.device) -> bool:
+    """Whether the device has matrix units for bfloat16. Without them it is many times slower."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    has_tiles = getattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and has_tiles()
+
+
+def _polynomial(gram: Tensor, quintic: Quintic) -> Tensor:
+    a, b, c = quintic
+    if gram.dtype.itemsize < 4:  # One rounding, not three.
+        result = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    else:
+        result = symmetric_product(gram, gram).mul_(c).add_(gram, alpha=b)
+    result.diagonal(dim1=1, dim2=2).add_(a)
+    return result
+
+
+def _runs(quintics: Sequence[Quintic], max_gain: float) -> Iterator[list[Quintic]]:
+    """Splits the steps where small singular values have grown by more than `max_gain`."""
+    run: list[Quintic] = []
+    gain = 1.0
+    for quintic in quintics:
+        if run and gain > max_gain:
+            yield run
+            run, gain = [], 1.0
+        run.append(quintic)
+        gain *= quintic[0]
+    yield run

@@ -1,0 +1,37 @@
+"""Products that are known to be symmetric, so that about half of the work can be skipped."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+# Narrower panels skip more of the product, but run further below the processor's peak.
+_PANEL_ROWS = 128
+
+
+def symmetric_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for stacks of matrices, where the result is symmetric."""
+    size = left.shape[1]
+    if size < 2 * _PANEL_ROWS or not left.is_cpu:
+        return left.bmm(right)
+    product = left.new_empty(len(left), size, size)
+    for start, stop in _panels(size):
+        panel = left[:, start:stop].bmm(right[:, :, :stop])
+        product[:, start:stop, :stop] = panel
+        product[:, :start, start:stop] = panel[:, :, :start].mT
+    return product
+
+
+def add_gram_(total: Tensor, rows: Tensor, keep: float, gain: float) -> None:
+    """`total = keep * total + gain * rows @ rowsᵀ`, for stacks of matrices."""
+    if rows.shape[1] < 2 * _PANEL_ROWS or not rows.is_cpu:
+        total.baddbmm_(rows, rows.mT, beta=keep, alpha=gain)
+        return
+    for start, stop in _panels(rows.shape[1]):
+        for matrix, own in zip(total, rows, strict=True):
+            matrix[start:stop, :stop].addmm_(own[start:stop], own[:stop].T, beta=keep, alpha=gain)
+        total[:, :start, start:stop] = total[:, start:stop, :start].mT
+
+
+def _panels(size: int) -> Iterator[tuple[int, int]]:
+    count = size // _PANEL_ROWS
+    return ((size * index // count, size * (index + 1) // count) for index in range(count))

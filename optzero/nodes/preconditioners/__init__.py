@@ -1,0 +1,1 @@
+"""Preconditioners: Adagrad, and the methods that see a weight as a matrix."""

@@ -1,0 +1,99 @@
+"""Orthogonalised updates: the parts of Muon and NorMuon."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from optzero.core.fields import Beta, Epsilon, SearchRange
+from optzero.core.kinds import PerTensor
+from optzero.core.node import Trait
+from optzero.core.registry import register
+from optzero.core.slots import Slot, full
+from optzero.core.state import State
+from optzero.linalg import polar
+from optzero.linalg.axes import as_matrices, matrix_shape
+
+_ADAM_RMS = 0.2  # The typical size of an entry of Adam's update (Liu et al., 2025).
+
+
+@register
+class Orthogonalize(PerTensor):
+    """`U Vᵀ`, where `U S Vᵀ` is the update as a matrix: its first axis by all the others.
+
+    After momentum this is Muon (Jordan et al., 2024). `newton_schulz` is Muon's iteration, which
+    leaves singular values near 1; `polar_express` (Amsel et al., 2025) converges to 1; `svd` is
+    exact. A vector is a matrix of one row. Zero singular values stay zero.
+    """
+
+    method: Literal["newton_schulz", "polar_express", "svd"] = Field(
+        "newton_schulz", description="How the factor is computed."
+    )
+    steps: Annotated[int, SearchRange(3, 8)] = Field(5, ge=1, description="Steps of the iteration.")
+    scale: Literal["original", "match_rms_adamw", "none"] = Field(
+        "original",
+        description="Multiplies by `sqrt(max(1, rows/columns))`; by `0.2 * sqrt(max(rows, "
+        "columns))`, which lets Muon share AdamW's `lr`; or by 1.",
+    )
+    precision: Literal["auto", "full", "bfloat16"] = Field(
+        "auto",
+        description="Of the iteration. `auto` lowers float32 to bfloat16 where the device has "
+        "units for it.",
+    )
+    shorthand = "method"
+    stacks = True
+    traits = Trait.IGNORES_SCALE
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        matrices = as_matrices(update)
+        if self.method == "svd":
+            result: Tensor = state.share(polar.polar_by_svd, matrices)
+        else:
+            steps = polar.newton_schulz if self.method == "newton_schulz" else polar.polar_express
+            dtype = torch.bfloat16 if self._lowers(update) else update.dtype
+            iterate = partial(polar.polar_by_iteration, quintics=steps(self.steps), dtype=dtype)
+            result = state.share(iterate, matrices)
+        factor = self._factor(*matrices.shape[1:])
+        return (result if factor == 1 else result.mul_(factor)).reshape(update.shape)
+
+    def _lowers(self, update: Tensor) -> bool:
+        if self.precision != "auto":
+            return self.precision == "bfloat16"
+        return update.dtype == torch.float32 and polar.bfloat16_is_faster(update.device)
+
+    def _factor(self, rows: int, columns: int) -> float:
+        if self.scale == "match_rms_adamw":
+            return float(_ADAM_RMS * max(rows, columns) ** 0.5)
+        return max(1, rows / columns) ** 0.5 if self.scale == "original" else 1.0
+
+
+@register
+class NorMuon(PerTensor):
+    """Divides each row by the root of a running average of its mean square, and keeps the norm.
+
+    After `Orthogonalize` this is NorMuon (Li et al., 2025): every neuron gets a step of the same
+    size. The matrix keeps the Frobenius norm that it came with, as in the authors' code; the
+    paper's fixed size is `Orthogonalize`'s `scale: match_rms_adamw`.
+    """
+
+    beta: Beta = Field(0.95, description="Decay of the rows' mean squares.")
+    eps: Epsilon = Field(1e-10, description="Added to the root.")
+    shorthand = "beta"
+    stacks = True
+    example = {"lr": 0.01, "chain": ["Orthogonalize", "NorMuon"]}
+
+    def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
+        return {"mean_square": full(0.0, (matrix_shape(shape)[0], 1))}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        matrices, tiny = as_matrices(update), torch.finfo(update.dtype).tiny
+        lengths = torch.linalg.vector_norm(matrices, dim=2, keepdim=True)
+        state.mean_square.lerp_(lengths.square() / matrices.shape[2], 1 - self.beta)
+        divisors = state.mean_square.sqrt().add_(self.eps).clamp_(min=tiny)
+        before = lengths.norm(dim=1, keepdim=True)
+        after = (lengths / divisors).norm(dim=1, keepdim=True).clamp_(min=tiny)
+        result: Tensor = matrices / divisors.mul_(after / before.clamp_(min=tiny)).clamp_(min=tiny)
+        return result.view(update.shape)

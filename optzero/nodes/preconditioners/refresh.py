@@ -1,0 +1,45 @@
+"""What the matrix methods share: when a factorisation is redone, and what if it fails."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from optzero.core.node import Node, label
+from optzero.core.slots import full
+from optzero.core.state import State
+from optzero.linalg.roots import finite
+
+FAILURES = {"failures": full(0, (), torch.int32)}
+"""The slot in which `succeeded` counts each tensor's failed factorisations in a row."""
+_PATIENCE = 3
+
+
+def is_due(step: int, every: int) -> bool:
+    """True at steps 1, `1 + every`, and so on."""
+    return (step - 1) % every == 0
+
+
+def succeeded(node: Node, state: State, results: Sequence[Tensor]) -> Tensor:
+    """For each tensor of a stack, whether its factorisations all gave finite results.
+
+    Shaped to choose among matrices with `where`. Raises at a tensor's third failure in a row.
+    """
+    good = torch.stack([finite(result) for result in results]).all(0)
+    state.failures.add_(1).mul_(~good.view_as(state.failures))
+    if state.failures.max() >= _PATIENCE:
+        sizes = " and ".join(str(tuple(result.shape[1:])) for result in results)
+        raise FloatingPointError(
+            f"{label(node)} failed {_PATIENCE} times in a row to compute factors of shape {sizes}, "
+            "in float64 too. Most likely a gradient held NaN or infinity, or its square "
+            "overflowed. Go back to a checkpoint, and lower lr or put SkipNonFinite or ClipNorm "
+            "first in the chain."
+        )
+    return good[:, None, None]
+
+
+def adopt(node: Node, state: State, slots: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    """Stores new factorisations. A tensor for which one failed keeps its old ones."""
+    good = succeeded(node, state, results)
+    for slot, result in zip(slots, results, strict=True):
+        torch.where(good, result, slot, out=slot)
