@@ -40,6 +40,7 @@ _TRAITS = {
     "MODES": "has train and eval modes",
     "DECAYS": "decays weights",
     "CLIPS": "clips",
+    "SCALES": "multiplies by a chosen factor",
     "IGNORES_SCALE": "ignores the scale of its input",
     "WANTS_GRADIENT": "expects the gradient as its input",
     "GUARDS": "belongs first",

@@ -47,6 +47,11 @@ _DOUBTFUL: tuple[tuple[Test, Test, str], ...] = (
         "Move it earlier.",
     ),
     (
+        _has(Trait.SCALES),
+        _has(Trait.IGNORES_SCALE),
+        "{later} ignores the scale of its input, so it undoes {earlier}. Move it earlier.",
+    ),
+    (
         _rewrites,
         _reshapes,
         "{later} starts again from a changed objective, so the work of {earlier} is lost. "

@@ -36,6 +36,7 @@ class Trait(Flag):
     MODES = auto()  # Keeps other parameters for evaluation than for training.
     DECAYS = auto()  # Adds weight decay.
     CLIPS = auto()  # Shortens some updates and not others.
+    SCALES = auto()  # Multiplies by a factor of the user's choosing, and does nothing else.
     IGNORES_SCALE = auto()  # Gives the same result for any multiple of its input.
     WANTS_GRADIENT = auto()  # Learns curvature from its input, which should be the gradient.
     GUARDS = auto()  # Protects the nodes after it, so it belongs first.
@@ -61,6 +62,8 @@ class Child:
     def validate(self, value: Any) -> Any:
         if not self.many:
             return self._one(value)
+        if self.numbers and not isinstance(value, list | tuple | None):
+            value = [value]  # As in {Mul: 0.5}.
         if not isinstance(value, list | tuple) or not value or any(v is None for v in value):
             raise ValueError(f"expected a list of one or more chains, none null, not {value!r}.")
         return tuple(map(self._one, value))

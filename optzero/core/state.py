@@ -30,7 +30,7 @@ class State:
     | `grad`, `param` | all but containers | shaped like the update |
     | `loss` | `Trait.LOSS` | a tensor with no axes |
     | `objective`, `curvature` | whole-vector nodes | see `Objective` and `Curvature` |
-    | `report(reason)` | whole-vector nodes | says why a search or a solver stopped |
+    | `report(reason)` | whole-vector nodes, containers | says why a search or a step stopped |
     | `generator` | `Trait.RANDOM`, not pointwise | seeded by `seed`, node, parameter and step |
     | `share(function, *stacks)` | stacking nodes | the call, its work divided among the ranks |
     """

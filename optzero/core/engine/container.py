@@ -1,6 +1,7 @@
 """The stage for a node that decides which child chains run."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from optzero.core.engine.store import STEP
 from optzero.core.engine.subspace import Map, Subspace
 from optzero.core.flow import Flow
 from optzero.core.kinds import Container
-from optzero.core.node import Chain, Child, Trait, map_children
+from optzero.core.node import Chain, Child, Trait, label, map_children
 from optzero.core.space import Tensors
 from optzero.core.state import State
 
@@ -38,6 +39,7 @@ class ContainerStage(NodeStage):
         store = self.context.store
         node: Any = self.context.groups.node(self.site, self._shared.groups)
         values = {**self._numbers.next(), **self._children, "finite": self._finite}
+        values["report"] = partial(self.context.stops.__setitem__, label(node))
         for name in self._lists:
             values[name] = [store.get(param, self.site.key(name)) for param in self.params]
         lazy = self.basics(node, self._shared, values["step"])
