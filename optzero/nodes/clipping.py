@@ -21,6 +21,10 @@ class _ByNorm(Pointwise):
         # A sum can be negative, and scaling by it would turn the update round.
         return state.norm(update, ord=self.ord, tensorwise=self.tensorwise).abs()
 
+    def _scaled(self, update: Tensor, ratio: Tensor) -> Tensor:
+        """The update at `ratio` times its norm. A variance grows with the square of the scale."""
+        return update * (ratio.sqrt() if self.ord == "var" else ratio)
+
 
 @register
 class ClipNorm(_ByNorm):
@@ -35,7 +39,8 @@ class ClipNorm(_ByNorm):
     example = {"lr": 0.01, "chain": [{"ClipNorm": 0.1}, "HeavyBall"]}
 
     def apply(self, update: Tensor, state: State) -> Tensor:
-        return update * (self.max_norm / (self._norm(update, state) + 1e-6)).clamp(max=1)
+        ratio = self.max_norm / (self._norm(update, state) + 1e-6)
+        return self._scaled(update, ratio.clamp(max=1))
 
 
 @register
@@ -61,9 +66,7 @@ class Normalize(_ByNorm):
     traits = Trait.IGNORES_SCALE | Trait.CLIPS
 
     def apply(self, update: Tensor, state: State) -> Tensor:
-        size = self._norm(update, state).clamp(min=self.eps)
-        # A variance grows with the square of the scale.
-        return update * ((self.norm / size).sqrt() if self.ord == "var" else self.norm / size)
+        return self._scaled(update, self.norm / self._norm(update, state).clamp(min=self.eps))
 
 
 @register

@@ -1,8 +1,12 @@
 """The learning rate, and factors on it."""
 
-from pydantic import Field
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field, model_validator
 from torch import Tensor
 
+from optzero.core.fields import NonNegative, SearchRange, Share
 from optzero.core.kinds import Pointwise
 from optzero.core.node import Trait
 from optzero.core.registry import register
@@ -19,3 +23,94 @@ class LR(Pointwise):
 
     def apply(self, update: Tensor, state: State) -> Tensor:
         return update * state.lr
+
+
+class _Factor(Pointwise):
+    """Multiplies by a number that follows from the parameter's count of steps."""
+
+    traits = Trait.SCALES
+
+    def _factor(self, step: int) -> float:
+        raise NotImplementedError
+
+    def coefficients(self, state: State) -> dict[str, float]:
+        return {"factor": self._factor(state.step)}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return update * state.factor
+
+
+@register
+class StepSize(Pointwise):
+    """Multiplies by a constant, besides `lr`: a factor for one branch or operand."""
+
+    step_size: NonNegative = Field(description="The factor.")
+    shorthand = "step_size"
+    traits = Trait.SCALES
+    example = {"lr": 0.01, "chain": ["Adam", {"StepSize": 0.5}]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return update * self.step_size
+
+
+@register
+class Warmup(_Factor):
+    """Multiplies by `min(1, t / steps)`. Put it after `WeightDecay` to warm the decay up too."""
+
+    steps: Annotated[int, SearchRange(10, 1000, log=True)] = Field(
+        ge=1, description="The first step that is taken in full."
+    )
+    shorthand = "steps"
+    example = {"lr": 0.01, "chain": ["Adam", {"Warmup": 5}]}
+
+    def _factor(self, step: int) -> float:
+        return min(1.0, step / self.steps)
+
+
+@register
+class Schedule(_Factor):
+    """Multiplies by a factor that rises as in `Warmup`, then falls from 1 to `final`.
+
+    `cosine` (Loshchilov and Hutter, 2017) and `linear` fall from the end of the warmup. `wsd`
+    (warmup-stable-decay: Hu et al., 2024) holds, then falls linearly. As under torch's schedulers,
+    the fall is complete after `total_steps` steps, and every later step gets `final`.
+    """
+
+    total_steps: int = Field(ge=1, description="Length of the run, with the warmup.")
+    kind: Literal["cosine", "linear", "wsd"] = Field("cosine", description="Shape of the fall.")
+    warmup_steps: Annotated[int, SearchRange(0, 1000)] = Field(
+        0, ge=0, description="Steps over which the factor rises."
+    )
+    decay_share: Annotated[float | None, SearchRange(0.05, 0.5)] = Field(
+        None,
+        gt=0,
+        le=1,
+        description="For `wsd`: the share of the steps after the warmup that fall. Null is 0.2.",
+    )
+    final: Share = Field(0, description="The factor at the end.")
+    shorthand = "total_steps"
+    example = {"lr": 0.01, "chain": ["Adam", {"Schedule": {"total_steps": 100, "warmup_steps": 2}}]}
+
+    @model_validator(mode="after")
+    def _check_phases(self) -> "Schedule":
+        if self.warmup_steps >= self.total_steps:
+            raise ValueError(
+                f"warmup_steps ({self.warmup_steps}) leaves none of total_steps "
+                f"({self.total_steps}) for the fall. Lower the one or raise the other."
+            )
+        if self.decay_share is not None and self.kind != "wsd":
+            raise ValueError(
+                f"decay_share does nothing to a {self.kind} schedule. "
+                "Set kind: wsd, or decay_share: null."
+            )
+        return self
+
+    def _factor(self, step: int) -> float:
+        if step <= self.warmup_steps:
+            return step / self.warmup_steps
+        length = float(self.total_steps - self.warmup_steps)
+        if self.kind == "wsd":
+            length *= self.decay_share or 0.2
+        left = min(1.0, max(0.0, (self.total_steps - step + 1) / length))
+        height = (1 - math.cos(math.pi * left)) / 2 if self.kind == "cosine" else left
+        return self.final + (1 - self.final) * height

@@ -26,6 +26,21 @@ class WeightDecay(Pointwise):
     example = {"lr": 0.01, "weight_decay": 0.1, "chain": ["Adam", "WeightDecay"]}
 
     def apply(self, update: Tensor, state: State) -> Tensor:
-        param = state.param
-        pull = param if self.ord == 2 else param.sign() * param.abs().pow(self.ord - 1)
-        return update.add(pull, alpha=self.weight_decay)
+        return update.add(self._pull(state.param), alpha=self.weight_decay)
+
+    def _pull(self, param: Tensor) -> Tensor:
+        return param if self.ord == 2 else param.sign() * param.abs().pow(self.ord - 1)
+
+
+@register
+class CautiousWeightDecay(WeightDecay):
+    """`WeightDecay` only where `u * p >= 0`, so that it never opposes the update.
+
+    Chen et al., 2025.
+    """
+
+    example = {"lr": 0.01, "weight_decay": 0.1, "chain": ["Adam", "CautiousWeightDecay"]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        inward = update.sign().mul_(state.param).ge_(0)
+        return update.addcmul(self._pull(state.param), inward, value=self.weight_decay)
