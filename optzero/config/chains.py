@@ -156,7 +156,7 @@ class ChainBuilder:
         if not marker.many:
             return one(given)
         if not isinstance(given.value, list | tuple):
-            return given.value
+            return [one(given)] if marker.numbers and given.value is not None else given.value
         return [None if item.value is None else one(item) for item in given.elements()]
 
     def _hoist_lr(self, claims: list[Given], scope: _Scope) -> None:

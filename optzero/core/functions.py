@@ -11,7 +11,10 @@ _PURE = """abs acos acosh asin asinh atan atanh ceil cos cosh erf erfc exp exp2 
 log log10 log1p log2 neg negative reciprocal relu round rsqrt sigmoid sign sin sinc sinh sqrt
 square tan tanh trunc"""
 
-functions: dict[str, Callable[..., Any]] = {name: getattr(torch, name) for name in _PURE.split()}
+ELEMENTWISE = tuple(_PURE.split())
+"""The names that come with optzero. Each maps every entry of a tensor on its own."""
+
+functions: dict[str, Callable[..., Any]] = {name: getattr(torch, name) for name in ELEMENTWISE}
 
 
 def as_function(value: object) -> Callable[..., Any]:
