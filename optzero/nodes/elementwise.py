@@ -1,0 +1,191 @@
+"""Functions of the update alone."""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field, ValidationInfo, field_validator
+from torch import Tensor
+
+from optzero.core.errors import suggest
+from optzero.core.fields import Epsilon, Function, Real, SearchRange, Static
+from optzero.core.functions import ELEMENTWISE, function_name, functions
+from optzero.core.kinds import PerTensor, Pointwise, WholeVector
+from optzero.core.node import Trait, label
+from optzero.core.registry import register
+from optzero.core.space import Space
+from optzero.core.state import State
+
+
+@register
+class Abs(Pointwise):
+    """`abs(u)`."""
+
+    example = {"lr": 0.01, "chain": ["Adam", "Abs", "GradSign"]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return update.abs()
+
+
+@register
+class Sign(Pointwise):
+    """`sign(u)`, which is 0 at 0. Alone, it is signSGD (Bernstein et al., 2018)."""
+
+    traits = Trait.IGNORES_SCALE
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return update.sign()
+
+
+@register
+class Exp(Pointwise):
+    """`exp(u)`."""
+
+    example = {"lr": 0.01, "chain": ["Adam", "Exp", {"Sub": 1}]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return update.exp()
+
+
+@register
+class Sqrt(Pointwise):
+    """`sqrt(u)`, which is NaN where `u` is negative."""
+
+    example = {"lr": 0.01, "chain": ["Abs", "Sqrt", "GradSign"]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return update.sqrt()
+
+
+@register
+class Negate(Pointwise):
+    """`-u`. Alone, it maximises the loss."""
+
+    example = {"lr": 0.01, "chain": [{"Sum": [{"Mul": 2}, ["Previous", "Negate"]]}]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return -update
+
+
+@register
+class Reciprocal(Pointwise):
+    """`1 / (u + eps)`."""
+
+    eps: Epsilon = Field(0.0, description="Added to the update.")
+    shorthand = "eps"
+    example = {"lr": 0.01, "chain": [{"Mul": [["Abs", {"Reciprocal": 0.1}]]}]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return (update + self.eps).reciprocal()
+
+
+@register
+class NanToNum(Pointwise):
+    """Replaces NaN and the infinities, as `torch.nan_to_num` does."""
+
+    nan: Annotated[Real | None, Static()] = Field(None, description="For NaN. Null is 0.")
+    posinf: Annotated[Real | None, Static()] = Field(
+        None, description="For infinity. Null is the largest finite number."
+    )
+    neginf: Annotated[Real | None, Static()] = Field(
+        None, description="For minus infinity. Null is the lowest finite number."
+    )
+    exempt = dict.fromkeys(
+        ("nan", "posinf", "neginf"), "It acts only on entries that are not finite."
+    )
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return update.nan_to_num(self.nan, self.posinf, self.neginf)
+
+
+@register
+class Rescale(Pointwise):
+    """Maps the range of `u` linearly onto `[min, max]`. Equal entries all become `min`."""
+
+    min: Real = Field(description="What the lowest entry becomes.")
+    max: Real = Field(description="What the highest entry becomes.")
+    tensorwise: bool = Field(False, description="Whether each tensor has a range of its own.")
+    eps: Annotated[float, SearchRange(1e-12, 1e-4, log=True)] = Field(
+        1e-8, gt=0, description="Floor on the width of the range, which may be empty."
+    )
+    traits = Trait.IGNORES_SCALE
+    example = {"lr": 0.01, "chain": [{"Rescale": {"min": -1, "max": 1}}]}
+
+    @field_validator("max")
+    @classmethod
+    def _check_order(cls, high: float, info: ValidationInfo) -> float:
+        if high < info.data.get("min", high):
+            raise ValueError(f"{high:g} is below min, {info.data['min']:g}. Swap them.")
+        return high
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        highest, minus_lowest = state.max(update, -update, tensorwise=self.tensorwise)
+        share: Tensor = (update + minus_lowest) / (highest + minus_lowest).clamp(min=self.eps)
+        return share * (self.max - self.min) + self.min
+
+
+@register
+class CustomUnaryOperation(Pointwise):
+    """One of torch's elementwise functions of `u`, by its name."""
+
+    name: str = Field(description=f"One of {', '.join(ELEMENTWISE)}.")
+    shorthand = "name"
+    example = {"lr": 0.01, "chain": [{"CustomUnaryOperation": "tanh"}]}
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        name = name.removeprefix("torch.")
+        if name not in ELEMENTWISE:
+            raise ValueError(
+                f"{name!r} is not one of the pure elementwise functions."
+                f"{suggest(name, ELEMENTWISE)} For another, use UnaryParameterwiseLambda."
+            )
+        return name
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        result: Tensor = functions[self.name](update)
+        return result
+
+
+@register
+class UnaryParameterwiseLambda(PerTensor):
+    """`fn(u)`, for each tensor in its own shape. `fn` is given a copy, which it may change."""
+
+    fn: Function = Field(description="A function from a tensor to one of the same shape.")
+    shorthand = "fn"
+    example = {"lr": 0.01, "chain": [{"UnaryParameterwiseLambda": "tanh"}]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        result: Tensor = self.fn(update.clone(memory_format=torch.contiguous_format))
+        return result
+
+
+@register
+class UnaryLambda(WholeVector):
+    """`fn(tensors)`, for the list of all the update's tensors: copies, which `fn` may change.
+
+    One of torch's elementwise functions, such as `tanh`, is applied to each.
+    """
+
+    fn: Function = Field(description="A function from a list of tensors to one of the same shapes.")
+    shorthand = "fn"
+    example = {"lr": 0.01, "chain": [{"UnaryLambda": "tanh"}]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        space: Space = state.objective.space
+        tensors = space.unflatten(update.clone())
+        expected = _shapes(tensors)
+        elementwise = function_name(self.fn) in ELEMENTWISE
+        results = [*map(self.fn, tensors)] if elementwise else self.fn(tensors)
+        if _shapes(results) != expected:
+            raise TypeError(
+                f"The fn of {label(self)} must return a list of tensors of its inputs' shapes, "
+                f"{expected}, not {_shapes(results)}."
+            )
+        return space.flatten(results)
+
+
+def _shapes(result: object) -> object:
+    if isinstance(result, list | tuple):
+        return [_shapes(item) for item in result]
+    return tuple(result.shape) if isinstance(result, Tensor) else result

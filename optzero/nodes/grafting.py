@@ -1,0 +1,147 @@
+"""Nodes that take the direction of one tensor and the size of another."""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field, field_validator
+from torch import Tensor
+
+from optzero.core.fields import Distribution, NonNegative, Ord, Positive, SearchRange
+from optzero.core.kinds import PerTensor, Pointwise
+from optzero.core.node import Chain, Inner, Operand, Trait
+from optzero.core.registry import register
+from optzero.core.state import State
+
+Floor = Annotated[float, Field(gt=0), SearchRange(1e-12, 1e-4, log=True)]
+
+
+class _Graft(Pointwise):
+    tensorwise: bool = Field(False, description="Whether each tensor has a norm of its own.")
+    ord: Ord = Field(2, description="The order of the norm, or mad, std, var or sum.")
+    eps: Floor = Field(1e-6, description="Floor on the norm that is divided by.")
+
+    def norms(self, state: State, *tensors: Tensor) -> tuple[Tensor, ...]:
+        found = state.norm(*tensors, ord=self.ord, tensorwise=self.tensorwise)
+        return found if isinstance(found, tuple) else (found,)
+
+    def floored(self, norm: Tensor) -> Tensor:
+        return norm.abs().clamp(min=self.eps).copysign(norm)  # A sum may be negative.
+
+    def resized(self, tensor: Tensor, norm: Tensor, target: Tensor | float) -> Tensor:
+        ratio = target / self.floored(norm)
+        return tensor * (ratio.sqrt() if self.ord == "var" else ratio)
+
+
+@register
+class Graft(_Graft):
+    """`direction * ‖magnitude‖ / ‖direction‖`, tensor by tensor (Agarwal et al., 2020)."""
+
+    direction: Inner = Field((), description="The chain whose output is rescaled. Empty, `u`.")
+    magnitude: Operand = Field(
+        (), description="The chain whose norm it takes, or that norm as a number. Empty, `u`."
+    )
+    tensorwise: bool = Field(True, description="Whether each tensor has a norm of its own.")
+    eps: Floor = Field(1e-12, description="Floor on the direction's norm.")
+    example = {"lr": 0.01, "chain": [{"Graft": {"direction": "Identity", "magnitude": "Adam"}}]}
+
+    @field_validator("magnitude")
+    @classmethod
+    def _check_norm(cls, magnitude: Chain | float) -> Chain | float:
+        if isinstance(magnitude, float) and magnitude < 0:
+            raise ValueError(f"a number here is a norm, so it cannot be {magnitude:g}. Use Negate.")
+        return magnitude
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        direction, magnitude = state.direction, state.magnitude
+        if isinstance(magnitude, Tensor):
+            norm, magnitude = self.norms(state, direction, magnitude)
+        else:
+            [norm] = self.norms(state, direction)
+        return self.resized(direction, norm, magnitude)
+
+
+@register
+class GraftToGrad(_Graft):
+    """`u * ‖g‖ / ‖u‖`: the update at the gradient's norm."""
+
+    traits = Trait.IGNORES_SCALE
+    example = {"lr": 0.01, "chain": ["Adam", "GraftToGrad"]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return self.resized(update, *self.norms(state, update, state.grad))
+
+
+@register
+class GraftGradToUpdate(_Graft):
+    """`g * ‖u‖ / ‖g‖`: the gradient at the update's norm."""
+
+    example = {"lr": 0.01, "chain": ["Adam", "GraftGradToUpdate"]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return self.resized(state.grad, *self.norms(state, state.grad, update))
+
+
+@register
+class GraftToParams(_Graft):
+    """`u * ‖p‖ / ‖u‖`: the update at the parameters' norm."""
+
+    eps: Floor = Field(1e-4, description="Floor on both norms, so that zero weights can move.")
+    traits = Trait.IGNORES_SCALE
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        norm, target = self.norms(state, update, state.param)
+        return self.resized(update, norm, self.floored(target))
+
+
+@register
+class Relative(Pointwise):
+    """`u * max(abs(p), min_value)`: a step in proportion to each weight."""
+
+    min_value: NonNegative = Field(1e-4, description="Floor on `abs(p)`, so that zeros can move.")
+    shorthand = "min_value"
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        size: Tensor = state.param.abs().clamp(min=self.min_value)
+        return update * size
+
+
+@register
+class GradSign(Pointwise):
+    """`copysign(u, g)`: the update with the gradient's signs."""
+
+    example = {"lr": 0.01, "chain": ["Adam", "GradSign"]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return torch.copysign(update, state.grad)
+
+
+@register
+class UpdateSign(Pointwise):
+    """`copysign(g, u)`: the gradient with the update's signs."""
+
+    traits = Trait.IGNORES_SCALE
+    example = {"lr": 0.01, "chain": ["Adam", "UpdateSign"]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return torch.copysign(state.grad, update)
+
+
+@register
+class NoiseSign(PerTensor):
+    """`copysign(z, u)`: noise with the update's signs."""
+
+    distribution: Distribution = Field(
+        "normal", description="What each tensor's `z` is drawn from."
+    )
+    variance: Positive | None = Field(
+        None, description="Variance of each entry of `z`. Null leaves the distribution's own."
+    )
+    shorthand = "distribution"
+    traits = Trait.RANDOM | Trait.IGNORES_SCALE
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        noise = state.sample(self.distribution, update)
+        if self.variance is not None:
+            precision = {"uniform": 3, "sphere": update.numel()}.get(self.distribution, 1)
+            noise *= (self.variance * precision) ** 0.5
+        return noise.copysign_(update)

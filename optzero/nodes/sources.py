@@ -1,0 +1,180 @@
+"""Nodes that give a tensor to start from: the update, the gradient, a constant, noise."""
+
+from functools import cached_property
+
+import torch
+from pydantic import Field, ValidationInfo, field_validator
+from torch import Tensor
+
+from optzero.core.fields import Distribution, Positive, Real
+from optzero.core.flow import Flow
+from optzero.core.kinds import Container, PerTensor, Pointwise
+from optzero.core.node import Trait
+from optzero.core.objective import Derived, Objective
+from optzero.core.registry import register
+from optzero.core.space import Tensors
+from optzero.core.state import State
+from optzero.core.trace import Residual, Traced
+
+
+@register
+class Identity(Pointwise):
+    """`u`, unchanged."""
+
+    aliases = ("NoOp",)
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return update
+
+
+@register
+class Update(Identity):
+    """`u`: the name for it among operands such as Grad and Params."""
+
+
+@register
+class Clone(Identity):
+    """`u`. No node writes to its input, so a copy is as good as the update itself."""
+
+
+@register
+class Grad(Pointwise):
+    """`g`, whatever the update has become."""
+
+    traits = Trait.IGNORES_SCALE
+    example = {"lr": 0.01, "chain": ["Adam", {"Add": "Grad"}]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        grad: Tensor = state.grad
+        return grad
+
+
+@register
+class Params(Pointwise):
+    """`p`, the parameters."""
+
+    traits = Trait.IGNORES_SCALE
+    example = {"lr": 0.01, "chain": [{"Add": [["Params", {"Mul": 0.1}]]}]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        param: Tensor = state.param
+        return param.clone()  # The step writes to the parameters while it reads the update.
+
+
+@register
+class Zeros(Pointwise):
+    """Zeros."""
+
+    example = {"lr": 0.01, "chain": [{"Split": {"match": {"max_ndim": 1}, "then": "Zeros"}}]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return torch.zeros_like(update)
+
+
+@register
+class Ones(Pointwise):
+    """Ones."""
+
+    traits = Trait.IGNORES_SCALE
+    example = {"lr": 0.01, "chain": ["Ones", "GradSign"]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return torch.ones_like(update)
+
+
+@register
+class Fill(Pointwise):
+    """`value` in every entry."""
+
+    value: Real = Field(description="The constant.")
+    shorthand = "value"
+    traits = Trait.IGNORES_SCALE
+    example = {"lr": 0.01, "chain": [{"Fill": 0.5}, "GradSign"]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return torch.zeros_like(update).add_(self.value)
+
+
+@register
+class Randn(PerTensor):
+    """Standard normal noise."""
+
+    traits = Trait.RANDOM | Trait.IGNORES_SCALE
+    example = {"lr": 0.01, "chain": [{"Add": [["Randn", {"Mul": 0.01}]]}]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return state.sample("normal", update)
+
+
+@register
+class Uniform(PerTensor):
+    """Noise that is uniform between `low` and `high`."""
+
+    low: Real = Field(description="The lower end.")
+    high: Real = Field(description="The upper end.")
+    traits = Trait.RANDOM | Trait.IGNORES_SCALE
+    example = {"lr": 0.01, "chain": [{"Mul": [{"Uniform": {"low": 0.5, "high": 1.5}}]}]}
+
+    @field_validator("high")
+    @classmethod
+    def _check_order(cls, high: float, info: ValidationInfo) -> float:
+        if high < info.data.get("low", high):
+            raise ValueError(f"{high:g} is below low, {info.data['low']:g}. Swap them.")
+        return high
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        noise = update.new_empty(update.shape)
+        return noise.uniform_(self.low, self.high, generator=state.generator)
+
+
+@register
+class RandomSample(PerTensor):
+    """`eps` times noise: standard normal, uniform on [-1, 1], of norm 1 in each tensor, or ±1."""
+
+    eps: Positive = Field(1.0, description="The scale.")
+    distribution: Distribution = Field("normal", description="What the noise is drawn from.")
+    shorthand = "eps"
+    traits = Trait.RANDOM | Trait.IGNORES_SCALE
+    example = {"lr": 0.01, "chain": [{"Add": [{"RandomSample": 0.01}]}]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return state.sample(self.distribution, update).mul_(self.eps)
+
+
+@register
+class UpdateToNone(Container):
+    """Drops the update, so that later nodes start from the gradient again."""
+
+    traits = Trait.IGNORES_SCALE
+    example = {"lr": 0.01, "chain": ["Sign", "UpdateToNone", "Adam"]}
+
+    def run(self, flow: Flow, state: State) -> Flow:
+        return flow.with_updates(None)
+
+
+@register
+class GradToNone(Container):
+    """Drops the gradient. If a later node asks for it, the closure is called again."""
+
+    traits = Trait.PROBES
+    example = {"lr": 0.01, "chain": ["Adam", "GradToNone", "GradSign"]}
+
+    def run(self, flow: Flow, state: State) -> Flow:
+        return flow._replace(objective=_Reevaluated(flow.objective))
+
+
+class _Reevaluated(Derived):
+    @cached_property
+    def grads(self) -> Tensors:
+        return self.parent.moved(torch.zeros_like(self.parent.point)).grads
+
+    def moved(self, step: Tensor, gradient: bool = True) -> Objective:
+        return self.parent.moved(step, gradient)
+
+    @property
+    def traced(self) -> Traced:
+        return self.parent.traced
+
+    @property
+    def residual(self) -> Residual:
+        return self.parent.residual
