@@ -1,0 +1,95 @@
+"""Nodes that average the points that a chain visits.
+
+Each keeps its second point as an offset from the parameters. So it never reads them, and works
+inside a projection.
+"""
+
+from typing import Annotated
+
+from pydantic import Field
+from torch import Tensor
+
+from optzero.core.fields import SearchRange
+from optzero.core.kinds import Pointwise
+from optzero.core.node import Branch, Inner, Trait
+from optzero.core.registry import register
+from optzero.core.slots import number, zeros
+from optzero.core.state import State
+
+
+@register
+class ScheduleFree(Pointwise):
+    """Replaces momentum and a decaying `lr` by an average of the points that `inner` visits.
+
+    `z` moves by `lr` times the output of `inner`, and `x` is the average of `z` with weights
+    `t^r * (largest lr so far)^weight_lr_power`. The parameters are `(1 - momentum) z + momentum x`
+    in training. Call `opt.eval()` to make them `x`, for evaluating or saving the model, and
+    `opt.train()` to go on. Defazio et al., 2024. Equal to the `schedulefree` package.
+    """
+
+    inner: Inner = Field((), description="The chain that gives the direction, weight decay too.")
+    momentum: Annotated[float, SearchRange(0.8, 0.99)] = Field(
+        0.9, gt=0, le=1, description="Share of the average in the point where gradients are taken."
+    )
+    warmup_steps: Annotated[int, SearchRange(0, 1000)] = Field(
+        0, ge=0, description="Steps over which `lr` rises linearly."
+    )
+    r: Annotated[float, SearchRange(0, 2)] = Field(
+        0.0, ge=0, description="Power of the step count in a point's weight."
+    )
+    weight_lr_power: Annotated[float, SearchRange(0, 2)] = Field(
+        2.0, ge=0, description="Power of `lr` in a point's weight, which discounts the warmup."
+    )
+    shorthand = "inner"
+    words = {"momentum": "momentum"}
+    traits = Trait.USES_LR | Trait.MODES
+    slots = {"z_offset": zeros, "largest_lr": number(0.0), "total_weight": number(0.0)}
+    example = {
+        "lr": 0.01,
+        "chain": ["ScheduleFree"],
+        "nodes": {"ScheduleFree": {"inner": [{"Adam": {"beta1": 0.0}}], "warmup_steps": 3}},
+    }
+
+    def coefficients(self, state: State) -> dict[str, float]:
+        lr = state.lr * min(1, state.step / max(1, self.warmup_steps))
+        state.largest_lr = max(state.largest_lr, lr)
+        weight = state.step**self.r * state.largest_lr**self.weight_lr_power
+        state.total_weight += weight
+        share = weight / state.total_weight if state.total_weight else 0.0
+        lag = self.momentum * (1 - share)  # The part of z's step that the parameters do not take.
+        return {"share": share, "taken": lr * (1 - lag), "left": lr * lag}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        step = (state.inner * state.taken).sub_(state.z_offset, alpha=state.share)
+        state.z_offset.mul_(1 - state.share).sub_(state.inner, alpha=state.left)
+        return step
+
+    def to_evaluation(self, state: State) -> Tensor:
+        return state.z_offset * (1 / self.momentum - 1)
+
+
+@register
+class Lookahead(Pointwise):
+    """Takes `k` steps of the chain `modules`, then keeps only `alpha` of the way that they went.
+
+    Zhang et al., 2019.
+    """
+
+    modules: Branch = Field((), description="The chain that takes the fast steps.")
+    k: Annotated[int, SearchRange(2, 20)] = Field(5, ge=1, description="Steps in each round.")
+    alpha: Annotated[float, SearchRange(0.2, 0.9)] = Field(
+        0.5, gt=0, le=1, description="Share of a round's progress that is kept."
+    )
+    shorthand = "modules"
+    traits = Trait.ENCLOSES_LR
+    slots = {"travelled": zeros}
+    example = {"lr": 0.01, "chain": ["Lookahead"], "nodes": {"Lookahead": {"modules": ["Adam"]}}}
+
+    def coefficients(self, state: State) -> dict[str, float]:
+        ends = state.step % self.k == 0
+        return {"retreat": (1 - self.alpha) * ends, "continues": float(not ends)}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        step = state.modules.sub(state.travelled.add_(state.modules), alpha=state.retreat)
+        state.travelled.mul_(state.continues)
+        return step

@@ -1,0 +1,86 @@
+"""Prodigy, which finds its own step size."""
+
+from typing import Annotated
+
+from pydantic import Field
+from torch import Tensor
+
+from optzero.core.fields import Beta, Epsilon, SearchRange
+from optzero.core.kinds import WholeVector
+from optzero.core.node import Trait, Transform
+from optzero.core.registry import register
+from optzero.core.slots import number, zeros
+from optzero.core.state import State
+
+
+@register
+class Prodigy(WholeVector):
+    """Adam with the step size `lr * d`, where `d` estimates the distance to a solution from below.
+
+    `d` starts at `d0` and only grows: to `d_coef * r / ‖s‖₁`, where `r` and `s` average
+    `d² lr <u, p0 - p>` and `d² lr u`. Adam's averages are of `d u`. Leave `lr` at 1, and give it
+    any schedule. Mishchenko and Defazio, 2024, algorithm 4. Equal to the `prodigyopt` package.
+    """
+
+    then: Transform = Field(
+        (), description="Acts on the direction before `lr * d` scales it: weight decay goes here."
+    )
+    beta1: Beta = Field(0.9, description="Decay of the mean.")
+    beta2: Beta = Field(0.999, description="Decay of the mean square.")
+    beta3: Beta | None = Field(None, description="Decay of `r` and `s`; null for `sqrt(beta2)`.")
+    eps: Epsilon = Field(1e-8, description="Added to the root, times `d`.")
+    d0: Annotated[float, SearchRange(1e-8, 1e-4, log=True)] = Field(
+        1e-6, gt=0, description="The first estimate."
+    )
+    d_coef: Annotated[float, SearchRange(0.25, 4, log=True)] = Field(
+        1.0, gt=0, description="Factor on the estimate: the one to tune, instead of `lr`."
+    )
+    growth_rate: Annotated[float, Field(gt=1), SearchRange(1.01, 2)] | None = Field(
+        None, description="Most that `d` is multiplied by in a step, once it has left `d0`."
+    )
+    use_bias_correction: bool = Field(False, description="Whether Adam's averages are debiased.")
+    safeguard_warmup: bool = Field(
+        False, description="Whether `s` leaves out `lr`, so that a warmup cannot inflate `d`."
+    )
+    shorthand = "then"
+    words = {"betas": ("beta1", "beta2"), "eps": "eps"}
+    traits = Trait.USES_LR
+    slots = {
+        "mean": zeros,
+        "mean_square": zeros,
+        "origin": zeros,
+        "s": zeros,
+        "r": number(0.0),
+        "d": number(0.0),
+        "largest_estimate": number(0.0),
+    }
+    example = {"lr": 1, "chain": ["Prodigy"], "nodes": {"Prodigy": {"d0": 1e-3}}}
+
+    def observe(self, update: Tensor, state: State) -> None:
+        if state.step == 1:
+            state.origin = state.param
+            state.d = state.largest_estimate = self.d0
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        size = state.d * state.lr
+        if self.use_bias_correction:
+            size *= (1 - self.beta2**state.step) ** 0.5 / (1 - self.beta1**state.step)
+        # Every average is kept in units of d0, whose square would come near float32's underflow.
+        scaled = update * (state.d / self.d0)
+        state.mean.lerp_(scaled, 1 - self.beta1)
+        state.mean_square.mul_(self.beta2).addcmul_(scaled, scaled, value=1 - self.beta2)
+        self._estimate(scaled, size, state)
+        root = state.mean_square.sqrt().add_(self.eps * state.d / self.d0)
+        return state.then(state.mean / root) * size
+
+    def _estimate(self, scaled: Tensor, size: float, state: State) -> None:
+        decay = self.beta2**0.5 if self.beta3 is None else self.beta3
+        state.r = decay * state.r + size * float(scaled.dot(state.origin - state.param))
+        state.s.mul_(decay).add_(scaled, alpha=state.d if self.safeguard_warmup else size)
+        total = float(state.s.abs().sum())
+        if total > 0:
+            state.largest_estimate = max(state.largest_estimate, self.d_coef * state.r / total)
+        if self.growth_rate is None or state.d == self.d0:
+            state.d = state.largest_estimate
+        else:
+            state.d = min(state.largest_estimate, state.d * self.growth_rate)
