@@ -49,6 +49,8 @@ def divided(
         overrides = {name: dict(fields) for name, fields in inherited.items()}
         for name, fields in nodes.items():
             overrides[name] = overrides.get(name, {}) | dict(fields)
+        if isinstance(own.get("betas"), list):
+            own["betas"] = tuple(own["betas"])
         _fold(own, overrides, blueprint)
         given = {word: own[word] for word in ("lr", *WORDS) if word in own}
         own[KEY] = json.dumps(as_data(plain({"given": given, "nodes": overrides})))

@@ -1,6 +1,7 @@
 """The optimizer."""
 
 import json
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
+from torch.autograd import profiler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from optzero.core.engine.engine import Engine
 from optzero.core.engine.evaluator import Tally
@@ -21,10 +24,12 @@ from optzero.core.engine.stretch import ROUNDING
 from optzero.core.engine.view import NodeView
 from optzero.core.errors import warn
 from optzero.core.node import Trait, walk
+from optzero.core.objective import Objective
 from optzero.core.selector import ParamInfo
 from optzero.factory import checkpoint
 from optzero.factory.explain import explain
 from optzero.factory.groups import KEY, announce, defaults_of, divided, note_of, overrides_of
+from optzero.factory.hosts import unwrapping, warn_if_lightning_ignores_modes
 from optzero.factory.params import read_groups
 from optzero.factory.spec import Spec
 
@@ -72,14 +77,33 @@ class Modular(torch.optim.Optimizer):
         self._engine: Engine | None = None
         self._monitor: Monitor | None = None
         self._tally = Tally()
+        self._itself = weakref.ref(self)
+        self._modes_unused = self._has_modes()
         self._building = False
 
-    @_disable_dynamo  # A host that compiles its whole training step must not trace the engine.
     def step(self, closure: Callable[..., Any] | None = None) -> Any:  # type: ignore[override]
         """Takes one step, and returns the closure's first loss."""
+        # torch's wrapper for hooks and the profiler costs a quarter of a small model's step.
+        watched = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or profiler._is_profiler_enabled
+        )
+        if torch.compiler.is_compiling() or watched:
+            return _watched_step(self, closure)
+        return self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step(self, closure: Callable[..., Any] | None = None) -> Any:
         if not self._training:
             raise RuntimeError("The optimizer is in eval mode. Call its train() before step().")
-        with torch.no_grad():
+        if self._modes_unused:
+            self._modes_unused = False
+            warn_if_lightning_ignores_modes()
+        with torch.set_grad_enabled(False):
             engine = self._ready()
             point = engine.evaluate(closure)
             if closure is not None and self._woken():  # The closure has thawed a parameter.
@@ -90,10 +114,42 @@ class Modular(torch.optim.Optimizer):
             engine.step(point)
         return returned
 
+    @contextmanager
+    def _repeating(self, closure: Callable[..., Any]) -> Iterator[Callable[[], Objective]]:
+        """A block in which every step has this closure, and the closure never changes.
+
+        It gives a function for the objective at the present parameters. That costs no call of
+        the closure beyond those of the steps. `.grad` is cleared here, and restored afterwards.
+        """
+        params = self._params()
+        grads = [param.grad for param in params]
+
+        def objective() -> Objective:
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = None if grad is None else torch.zeros_like(grad)
+            return self._ready().look_ahead(closure)
+
+        self._tally.repeatable = True
+        try:
+            with torch.no_grad():
+                yield objective
+        finally:
+            self._tally.repeatable = False
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = grad
+            torch.autograd.graph.increment_version(params)
+            self._rebind()  # The old engine holds evaluations of this closure.
+
+    @property
+    def training(self) -> bool:
+        """False while a schedule-free chain has given the model its evaluation parameters."""
+        return self._training
+
+    @unwrapping
     def train(self, mode: bool = True) -> None:
         """Gives the model its training parameters. Only schedule-free chains have others."""
-        has_modes = any(node.has(Trait.MODES) for _, node in walk(self.spec.blueprint.chain))
-        if has_modes and mode != self._training:
+        self._modes_unused = False
+        if mode != self._training and self._has_modes():
             with _outside_autograd():
                 self._ready().set_mode(mode)
             self._training = mode
@@ -102,14 +158,17 @@ class Modular(torch.optim.Optimizer):
         """Gives the model the parameters on which it should be evaluated and saved."""
         self.train(False)
 
+    @unwrapping
     def explain(self) -> str:
         """The tree with its resolved values, which parameters go where, and the state's size."""
         return explain(self.spec.blueprint, self._ready(), self.param_groups)
 
+    @unwrapping
     def node(self, name: str) -> NodeView:
         """The state and the actions of the node with this label or path."""
         return NodeView(self._ready, name)
 
+    @unwrapping
     def monitor(self, on: bool = True) -> Monitor:
         """Starts or stops watching each node's output. Nothing is fused while it is on."""
         monitor = self._monitor or Monitor()
@@ -127,6 +186,7 @@ class Modular(torch.optim.Optimizer):
         """How often this object has called a closure."""
         return self._tally.evaluations
 
+    @unwrapping
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. The config's `groups` divide it, and it may have `nodes` of its own."""
         (group,), infos = read_groups([param_group])
@@ -140,6 +200,7 @@ class Modular(torch.optim.Optimizer):
             self.param_groups[:] = before
             raise
 
+    @unwrapping
     def state_dict(self) -> dict[str, Any]:
         self._ready()
         saved = super().state_dict()
@@ -147,6 +208,7 @@ class Modular(torch.optim.Optimizer):
         first[KEY] = json.dumps(note_of(first) | {"checkpoint": self._header()})
         return saved
 
+    @unwrapping
     def load_state_dict(self, state_dict: dict[str, Any], settings: bool = True) -> None:
         """Continues a saved run. Without `settings`, only its buffers are taken."""
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
@@ -205,6 +267,9 @@ class Modular(torch.optim.Optimizer):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({repr(self.spec).removeprefix('Spec(')}"
 
+    def _has_modes(self) -> bool:
+        return any(node.has(Trait.MODES) for _, node in walk(self.spec.blueprint.chain))
+
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
@@ -215,7 +280,8 @@ class Modular(torch.optim.Optimizer):
         return [(list(map(id, group["params"])), group.get(KEY)) for group in self.param_groups]
 
     def _woken(self) -> bool:
-        return any(param.requires_grad or param.grad is not None for param in self._dormant)
+        dormant = self._dormant
+        return bool(dormant) and any(p.requires_grad or p.grad is not None for p in dormant)
 
     def _ready(self) -> Engine:
         """The engine, made anew if the host has moved, replaced or added anything."""
@@ -293,6 +359,10 @@ class Modular(torch.optim.Optimizer):
         self._engine, self._live, self._seen = engine, dict.fromkeys(live), self._look()
         self._dormant: list[Tensor] = [p for p in self._params() if p not in self._live]
         return engine
+
+
+# A host that compiles its whole training step must not trace the engine.
+_watched_step = _disable_dynamo(Modular.profile_hook_step(Modular._step))
 
 
 class Optimizer(Modular):

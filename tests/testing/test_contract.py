@@ -48,8 +48,9 @@ class KeepsGradient(PerTensor):
     slots = {"last": zeros}
 
     def apply(self, update, state):
+        result = update + state.last
         state.last.set_(update)
-        return update
+        return result
 
 
 class IgnoresField(Pointwise):

@@ -1,8 +1,9 @@
 """How parameters are laid out for a stretch: small ones share a bucket, large ones go in tiles."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -69,31 +70,41 @@ class Block:
         self.sizes = [param.size for param in params]
         self.size = sum(self.sizes)
         self.whole_sizes = [math.prod(param.whole_shape) for param in params]
+        self._pick: Callable[[Tensors], Any] = itemgetter(*members)
+        self._flat_params: list[Tensor] | None = None
         self._scratch = scratch
         self._views: dict[str, tuple[Tensor, list[Tensor]]] = {}
         self._tiles: dict[int, list[list[dict[str, Any]]]] = {}
 
     def gather(self, name: str, tensors: Tensors) -> Tensor:
         """The block's part of a stream, flat. It is a view of the source where it can be."""
-        parts: list[Any] = [tensors[index] for index in self.members]
-        if len(parts) == 1:
-            flat: Tensor = parts[0].contiguous().view(-1)
+        parts = self._pick(tensors)
+        if len(self.members) == 1:
+            flat: Tensor = parts.contiguous().view(-1)
             return flat
         if name not in self._views:
             dtype = parts[0].dtype if name == "param" else self.dtype
             flat = self._scratch[name, dtype, self.device][: self.size]
             self._views[name] = flat, self.shaped(flat)
         flat, views = self._views[name]
+        if name == "param" and self._flat_params:
+            return torch.cat(self._flat_params, out=flat)
         torch._foreach_copy_(views, parts)
         return flat
 
     def scatter(self, flat: Tensor, params: Sequence[Tensor]) -> None:
         """Writes gathered parameters back, unless they were a view."""
-        parts = [params[index] for index in self.members]
-        if len(parts) > 1:
-            torch._foreach_copy_(parts, self._views["param"][1])
-        elif not parts[0].is_contiguous():
-            parts[0].copy_(flat.view(parts[0].shape))
+        parts = self._pick(params)
+        if len(self.members) == 1:
+            if not parts.is_contiguous():
+                parts.copy_(flat.view(parts.shape))
+            return
+        torch._foreach_copy_(parts, self._views["param"][1])
+        if self._flat_params is None:
+            # What is written to is the real parameters, which stay put. Joining flat views of
+            # them takes half the time of copying each.
+            viewable = self.device.type == "cpu" and all(part.is_contiguous() for part in parts)
+            self._flat_params = [part.view(-1) for part in parts] if viewable else []
 
     def shaped(self, flat: Tensor) -> list[Tensor]:
         parts = flat.split_with_sizes(self.sizes)

@@ -21,8 +21,9 @@ def coefficients_of(node: Any, numbers: dict[str, Any], lr: float | None) -> dic
     given = {} if lr is None else {"lr": lr}
     if not numbers:
         return given
-    state = State(numbers, numbers.keys() - {"step"}, {n: lambda: lr for n in given})
-    return {**given, **node.coefficients(state)}
+    slots = numbers.keys() - {"step"}
+    numbers |= given
+    return {**given, **node.coefficients(State(numbers, slots))}
 
 
 class Cohort:
@@ -46,26 +47,26 @@ class Cohort:
         self._rings = [index for index, own in slots if tuple in map(type, own.values())]
         self._narrow = first.state_dtype != first.dtype or first.info.tensor.dtype != first.dtype
         self._version = -1
+        self._values: list[dict[str, Any]] = [{} for _ in sites]
+        self._coefficients: list[dict[str, Any]] = [{} for _ in sites]
         self._kernels: dict[Hashable, kernels.Kernel | None] = {}
-
-    def stale(self) -> bool:
-        return any(self.numbers[index].stale() for index in self._counted)
 
     def begin(self, groups: Groups) -> None:
         own = self.first.groups
         if groups.version != self._version:
             self._version = groups.version
             self._nodes = [groups.node(site, own) for site in self.sites]
-            self._uses_lr = [node.has(Trait.USES_LR) for node in self._nodes]
             self._kernels.clear()
-        self._values = [numbers.next() if numbers.values else {} for numbers in self.numbers]
-        self._coefficients = [
-            coefficients_of(node, values, groups.lr(site, own) if uses_lr else None)
-            for site, node, values, uses_lr in zip(
-                self.sites, self._nodes, self._values, self._uses_lr, strict=True
-            )
-        ]
-        self._arguments: Tensor | None = None
+            self._changing = [
+                (index, site, uses_lr)
+                for index, site in enumerate(self.sites)
+                if (uses_lr := site.node.has(Trait.USES_LR)) or index in self._counted
+            ]
+        for index, site, uses_lr in self._changing:
+            values = self._values[index] = self.numbers[index].next()
+            lr = groups.lr(site, own) if uses_lr else None
+            self._coefficients[index] = coefficients_of(self._nodes[index], values, lr)
+        self._arguments: dict[kernels.Kernel, Tensor] = {}
 
     def end(self) -> None:
         for index in self._counted:
@@ -81,19 +82,26 @@ class Cohort:
         lengths: Tensor | None = None,
     ) -> list[Tensor]:
         """One pass over a block. Unless it is the last, gives each tile's share of the measure."""
-        kernel = None
-        if compiled and block.size > 1:  # Sizes 0 and 1 are outside what a kernel is traced for.
-            kernel = self._kernel(self._tile(block.slots, streams, totals), last)
-        shares = []
+        # Sizes 0 and 1 are outside what a kernel is traced for.
+        kernel = self._kernel(block, streams, totals, last) if compiled and block.size > 1 else None
+        shares: list[Tensor] = []
         for slots, pieces in block.tiles(streams, kernel is not None):
-            tile = self._tile(slots, pieces, totals)
             if kernel is not None:
-                shares += kernel(self._arguments, *kernels.tensors_of(tile))
+                tensors = kernels.tensors_of(self._turned(slots), pieces, totals)
+                shares += kernel.run(self._arguments[kernel], *tensors)
             elif last:
-                tile.finish(self.links)
+                self._tile(slots, pieces, totals).finish(self.links)
             else:
-                shares.append(tile.measure(self.links, lengths))
+                shares.append(self._tile(slots, pieces, totals).measure(self.links, lengths))
         return shares
+
+    def _turned(self, slots: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+        """The slots with each ring's oldest buffer first."""
+        if self._rings:
+            slots = list(slots)
+            for index in self._rings:
+                slots[index] = _rotated(slots[index], self._values[index]["step"] - 1)
+        return slots
 
     def _tile(
         self,
@@ -101,24 +109,27 @@ class Cohort:
         streams: dict[str, Tensor],
         totals: Sequence[Tensor],
     ) -> Tile:
-        if self._rings:
-            slots = list(slots)
-            for index in self._rings:
-                slots[index] = _rotated(slots[index], self._values[index]["step"] - 1)
+        slots = self._turned(slots)
         dtype = self.first.dtype
         narrow = self._narrow or streams["update"].dtype != dtype
         return Tile(self._nodes, self._coefficients, slots, streams, totals, dtype, narrow)
 
-    def _kernel(self, tile: Tile, last: bool) -> kernels.Kernel | None:
-        if self._arguments is None:
-            # Padded, since a tensor with fewer than two entries is traced as a special case.
-            numbers = [*kernels.numbers_of(self._nodes, self._coefficients), 0.0, 0.0]
-            on_host = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-            self._arguments = on_host.to(self.first.device, non_blocking=True)
-        key = (len(tile.totals), *[(name, stream.dtype) for name, stream in tile.streams.items()])
+    def _kernel(
+        self, block: Block, streams: dict[str, Tensor], totals: Sequence[Tensor], last: bool
+    ) -> kernels.Kernel | None:
+        key = (len(totals), len(streams), *[stream.dtype for stream in streams.values()])
         if key not in self._kernels:
-            self._kernels[key] = kernels.kernel_for(self.links, tile, self._arguments, last)
-        return self._kernels[key]
+            tile = self._tile(block.slots, streams, totals)
+            self._kernels[key] = kernels.kernel_for(self.links, tile, self._as_tensor(), last)
+        kernel = self._kernels[key]
+        if kernel is not None and kernel not in self._arguments:
+            prepared = kernel.prepare(self._as_tensor())
+            self._arguments[kernel] = prepared.to(self.first.device, non_blocking=True)
+        return kernel
+
+    def _as_tensor(self) -> Tensor:
+        numbers = kernels.numbers_of(self._nodes, self._coefficients)
+        return torch.tensor(numbers, dtype=torch.float64, device="cpu")
 
 
 def _rotated(slots: Mapping[str, Any], turns: int) -> dict[str, Any]:

@@ -46,6 +46,7 @@ class Engine:
         self._leaves = [param.home for param in params]
         self._tally = tally
         self._trials = Trials()
+        self._ahead: Point | None = None
         self._found_replicas = False
         size = sum(leaf.numel() for leaf in self._leaves)
         compiled = size >= COMPILE_FROM if blueprint.compile == "auto" else blueprint.compile
@@ -94,11 +95,15 @@ class Engine:
         )
 
     def evaluate(self, closure: Callable[..., Any] | None) -> Point:
+        if self._ahead is not None:
+            point, self._ahead = self._ahead, None
+            return point
         model = self._model
         if closure is None and model.needs_loss:
             raise RuntimeError(
                 f"{model.needs_loss} needs a closure. Call step(closure), with a function that "
-                "computes and returns the loss."
+                "computes and returns the loss. GradScaler cannot pass one on, so with mixed "
+                "precision use bfloat16."
             )
         if not self._found_replicas:  # Not sooner: DDP may wrap the model after this is built.
             self._found_replicas = True
@@ -112,6 +117,11 @@ class Engine:
         point = Point(Evaluator(model, self._tally, closure), trials)
         point.begin(known)
         return point
+
+    def look_ahead(self, closure: Callable[..., Any]) -> Point:
+        """Evaluates the closure for the next step, which will then not do so again."""
+        self._ahead = self.evaluate(closure)
+        return self._ahead
 
     def step(self, point: Point) -> None:
         context = self.context

@@ -61,9 +61,9 @@ class Groups:
         self._lrs = [_lr_of(group, index) for index, group in enumerate(param_groups)]
         for site, groups in self._sharing_lr:
             self.lr(site, groups)
-        words = [
-            {word: _plain(group[word]) for word in WORDS if word in group} for group in param_groups
-        ]
+        if [dict(zip(WORDS, map(g.get, WORDS), strict=True)) for g in param_groups] == self._words:
+            return  # As nearly always, and found without converting anything.
+        words = [{word: _plain(group.get(word)) for word in WORDS} for group in param_groups]
         if words != self._words:
             if "weight_decay" not in self._taken and any(w.get("weight_decay") for w in words):
                 raise ConfigError(

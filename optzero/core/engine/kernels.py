@@ -6,12 +6,12 @@ there directly leaves no guards to check at each call, and so nothing that could
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from optzero.core.engine.numbers import TensorsAsNumbers, hoist_numbers
 from optzero.core.engine.program import Link, Tile
 from optzero.core.engine.stage import each_operand
 from optzero.core.errors import warn
@@ -19,7 +19,11 @@ from optzero.core.fields import Static
 from optzero.core.node import Node, child_fields, label
 from optzero.core.validation import annotations
 
-Kernel = Callable[..., Sequence[Tensor]]
+
+class Kernel(NamedTuple):
+    prepare: Callable[[Tensor], Tensor]  # From the step's numbers to the first argument of `run`.
+    run: Callable[..., Sequence[Tensor]]
+
 
 # Inductor plans threads and reductions for the size that it traced. A fixed one keeps results
 # independent of which tensor came first.
@@ -60,24 +64,25 @@ def numbers_of(nodes: Sequence[Node], coefficients: Sequence[Mapping[str, Any]])
     for node, own in zip(nodes, coefficients, strict=True):
         numbers += dynamic_fields(node).values()
         numbers += _leaves(own.values())
-    return numbers
+    return [*numbers, 0.0, 0.0]  # A tensor with fewer than two entries is traced specially.
 
 
-def tensors_of(tile: Tile) -> list[Tensor]:
+def tensors_of(
+    slots: Sequence[Mapping[str, Any]], streams: Mapping[str, Tensor], totals: Sequence[Tensor]
+) -> list[Tensor]:
     """A kernel's other arguments, likewise."""
-    slots = _leaves(slot for own in tile.slots for slot in own.values())
-    return [*slots, *tile.streams.values(), *tile.totals]
+    return [*_leaves([slot for own in slots for slot in own.values()]), *streams.values(), *totals]
 
 
 def kernel_for(links: Sequence[Link], tile: Tile, numbers: Tensor, last: bool) -> Kernel | None:
     """The kernel for this pass, or None, after one warning, if there cannot be one."""
-    tensors = tensors_of(tile)
+    tensors = tensors_of(tile.slots, tile.streams, tile.totals)
     key = (
         tuple(map(constants, tile.nodes)),
         _shape_of(links),
         tuple(tile.streams),
         tuple(tensor.dtype for tensor in tensors),
-        (len(numbers), tile.dtype, last, numbers.device, torch.get_num_threads()),
+        (len(numbers), tile.dtype, last, tile.streams["update"].device, torch.get_num_threads()),
     )
     if key not in compiled:
         compiled[key] = _compile(links, tile, [numbers, *tensors], last)
@@ -85,7 +90,7 @@ def kernel_for(links: Sequence[Link], tile: Tile, numbers: Tensor, last: bool) -
 
 
 def _compile(links: Sequence[Link], tile: Tile, inputs: list[Tensor], last: bool) -> Kernel | None:
-    device = inputs[0].device.type
+    device = tile.streams["update"].device.type
     if device in _broken_devices:
         return None
     from torch._guards import TracingContext, tracing
@@ -94,7 +99,7 @@ def _compile(links: Sequence[Link], tile: Tile, inputs: list[Tensor], last: bool
 
     def one_pass(numbers: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         traced = _stand_in(tile, (numbers[i] for i in range(len(inputs[0]))), iter(tensors))
-        with _TensorsAsNumbers(tile.dtype):
+        with TensorsAsNumbers(tile.dtype):
             if not last:
                 return (traced.measure(links),)
             traced.finish(links)
@@ -106,7 +111,9 @@ def _compile(links: Sequence[Link], tile: Tile, inputs: list[Tensor], last: bool
         for index, tensor in enumerate(inputs)
     ]
     try:
-        graph = make_fx(one_pass, tracing_mode="symbolic")(*samples)
+        graph = make_fx(one_pass, tracing_mode="symbolic")(
+            samples[0].to(samples[-1].device), *samples[1:]
+        )
     except Exception as error:
         names = ", ".join(label(node) for node in tile.nodes)
         warn(
@@ -114,12 +121,15 @@ def _compile(links: Sequence[Link], tile: Tile, inputs: list[Tensor], last: bool
             f"value, or branch on a float field that is not Static? {_gist(error)}"
         )
         return None
+    prepare = hoist_numbers(graph, tile.dtype)
+    samples[0] = prepare(inputs[0]).to(samples[-1].device)
+    graph = make_fx(graph, tracing_mode="symbolic")(*samples)  # With the new first argument.
     fakes = [node.meta["val"] for node in graph.graph.nodes if node.op == "placeholder"]
     # Without this option, Inductor would skip the rounding whose error `subtract` keeps.
-    options = {"emulate_precision_casts": "rounding" in tile.streams}
+    options = {"emulate_precision_casts": "rounding" in tile.streams, "size_asserts": False}
     try:
         with tracing(TracingContext(fakes[0].fake_mode)):
-            kernel: Kernel = inductor(graph, fakes, options)
+            return Kernel(prepare, inductor(graph, fakes, options))
     except Exception as error:
         if "compiler" in str(error).lower() or "triton" in type(error).__name__.lower():
             _broken_devices.add(device)
@@ -128,7 +138,6 @@ def _compile(links: Sequence[Link], tile: Tile, inputs: list[Tensor], last: bool
             f"compiler, or set `compile: false` to silence this. {_gist(error)}"
         )
         return None
-    return kernel
 
 
 def _stand_in(tile: Tile, numbers: Iterator[Tensor], tensors: Iterator[Tensor]) -> Tile:
@@ -154,7 +163,7 @@ def _stand_in(tile: Tile, numbers: Iterator[Tensor], tensors: Iterator[Tensor]) 
 def _leaves(values: Iterable[Any]) -> list[Any]:
     leaves: list[Any] = []
     for value in values:
-        if isinstance(value, tuple | list):
+        if isinstance(value, (tuple, list)):
             leaves += value
         else:
             leaves.append(value)
@@ -173,43 +182,3 @@ def _shape_of(links: Sequence[Link]) -> Hashable:
 
 def _gist(error: Exception) -> str:
     return f"({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
-
-
-class _TensorsAsNumbers(TorchFunctionMode):
-    """Lets a kernel's arguments stand where torch takes only Python numbers."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.dtype = dtype
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        args, kwargs = list(args), dict(kwargs or {})
-        if any(isinstance(arg, Tensor) and arg.ndim for arg in args):
-            # Arithmetic among numbers stays in float64, as on the host, until it meets the data.
-            args = [self._narrowed(arg) for arg in args]
-            kwargs = {name: self._narrowed(value) for name, value in kwargs.items()}
-        name = getattr(func, "__name__", "").rstrip("_")
-        if name in ("add", "sub") and isinstance(kwargs.get("alpha"), Tensor):
-            args[1] = args[1] * kwargs.pop("alpha")
-        elif name in ("addcmul", "addcdiv") and isinstance(kwargs.get("value"), Tensor):
-            args[1] = args[1] * kwargs.pop("value")
-        elif name == "full_like" and isinstance(args[1], Tensor):
-            return torch.zeros_like(args[0]) + args[1]
-        elif name == "masked_fill" and isinstance(args[2], Tensor):
-            filled = torch.where(args[1], args[2], args[0])
-            return args[0].copy_(filled) if func.__name__.endswith("_") else filled
-        elif name in ("clamp", "clip"):
-            bounds = dict(zip(("min", "max"), args[1:], strict=False)) | kwargs
-            if any(isinstance(bound, Tensor) for bound in bounds.values()):
-                args = args[:1]
-                kwargs = {
-                    side: args[0].new_full((), bound) if isinstance(bound, int | float) else bound
-                    for side, bound in bounds.items()
-                }
-        return func(*args, **kwargs)
-
-    def _narrowed(self, value: Any) -> Any:
-        is_number = isinstance(value, Tensor) and not value.ndim and value.is_floating_point()
-        return value.to(self.dtype) if is_number else value

@@ -132,7 +132,7 @@ class Point(Objective):
         if model.sharded:
             pairs = zip(model.params, grads, strict=True)
             grads = [p.sharding.part_of(g) if p.sharding and g is not None else g for p, g in pairs]
-        if any(grad is not None and grad.layout is not torch.strided for grad in grads):
+        if [grad for grad in grads if grad is not None and grad.layout is not torch.strided]:
             grads = [None if grad is None else grad.to_dense() for grad in grads]
         if model.probes and self._step is None:  # The closure may reuse their memory.
             grads = [None if grad is None else grad.detach().clone() for grad in grads]

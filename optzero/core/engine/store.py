@@ -52,7 +52,7 @@ class Store:
         like_param = slot.shape is None
         shape = param.whole_shape if slot.shape is None else slot.shape
         sharding = param.sharding if like_param and not whole else None
-        dtype = slot.dtype or (param.state_dtype if like_param else param.dtype)
+        dtype = slot.dtype or (param.state_dtype if like_param and not slot.exact else param.dtype)
         device = torch.device("cpu") if slot.host else param.device
         key = param.prefix + key
         found = self.state[param.home].get(key)
@@ -147,7 +147,7 @@ class Numbers:
 
     def next(self) -> dict[str, Any]:
         """The numbers with which the coming step starts."""
-        if self.stale():
+        if self._tensors and self.stale():
             self._read()
         values = self.values.copy()
         if "step" in values:

@@ -14,7 +14,7 @@ from optzero.core.engine.measures import combine, nothing
 from optzero.core.engine.params import Param
 from optzero.core.engine.program import Link, Needs, Tile, try_out
 from optzero.core.engine.stage import Context, Stage, added, grouped
-from optzero.core.engine.store import buffers
+from optzero.core.engine.store import Numbers, buffers
 from optzero.core.errors import ConfigError
 from optzero.core.flow import Flow
 from optzero.core.kinds import Pointwise
@@ -51,12 +51,13 @@ class Stretch(Stage):
         self._tensorwise = any(measure.tensorwise for measure in self.needs.measures)
         self._active: Sequence[bool] = ()
         self._cohorts: list[Cohort] = []
+        self._numbers: list[Numbers] = []
 
     def __call__(self, flow: Flow) -> Flow:
         active = [update is not None for update in flow.updates]
         if not any(active):
             return flow.stopped()
-        if active != self._active or any(cohort.stale() for cohort in self._cohorts):
+        if active != self._active or any(map(Numbers.stale, self._numbers)):
             self._lay_out(active)
         sources = self._sources(flow)
         loss = flow.objective.loss if "loss" in self.needs.reads else None
@@ -85,7 +86,8 @@ class Stretch(Stage):
         for (cohort, block), known in zip(work, totals, strict=True):
             streams = self._streams(block, sources, loss, last=True)
             if block.size:
-                cohort.run(block, streams, self._spread(block, known), self._compiles(block), True)
+                given = self._spread(block, known) if self._tensorwise else known
+                cohort.run(block, streams, given, self._compiles(block), True)
             if self.final:
                 block.scatter(streams["param"], flow.objective.params)
             else:
@@ -182,6 +184,7 @@ class Stretch(Stage):
         sizes = [sizes_for(self.params[index].device).bucket for index in members]
         scratch = Scratch(min(max(sizes), self.space.size))
         self._cohorts = [self._cohort(alike, scratch) for alike in grouped(members, likeness)]
+        self._numbers = [own for cohort in self._cohorts for own in cohort.numbers if own.values]
         self._active = active
 
     def _cohort(self, members: list[int], scratch: Scratch) -> Cohort:
