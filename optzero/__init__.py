@@ -4,6 +4,7 @@ from optzero import nodes
 from optzero.config.presets import preset_names as _preset_names
 from optzero.core.errors import ChainWarning, ConfigError
 from optzero.core.registry import register, registry
+from optzero.factory.minimize import minimize
 from optzero.factory.modular import Modular, Optimizer
 from optzero.factory.spec import Spec, build
 
@@ -16,6 +17,7 @@ __all__ = [
     "Optimizer",
     "Spec",
     "build",
+    "minimize",
     "nodes",
     "presets",
     "register",

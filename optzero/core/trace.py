@@ -28,6 +28,13 @@ class Trace:
         first = self.to_space
         return replace(self, to_space=(lambda vector: down(first(vector))) if first else down)
 
+    def attached(self, point: Tensor) -> Tensor:
+        """The objective's `point`, as a vector that autograd can follow to the parameters."""
+        with torch.enable_grad():
+            vector = self.space.flatten(self.leaves)
+            vector = self.to_space(vector) if self.to_space else vector
+            return point + (vector - vector.detach())
+
     def pull(self, output: Tensor, weights: Tensor, create_graph: bool = False) -> Tensor:
         """The gradient of `sum(weights * output)`."""
         with torch.set_grad_enabled(create_graph):

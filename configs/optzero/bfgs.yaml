@@ -1,0 +1,6 @@
+# BFGS with a strong Wolfe line search, for smooth, full-batch losses of up to a few thousand
+# variables. It needs a closure, and is not meant for minibatches.
+_target_: optzero.Optimizer
+lr: 1.0
+weight_decay: 0.0
+chain: [L2Penalty, BFGS, StrongWolfe]

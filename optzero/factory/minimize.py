@@ -1,0 +1,170 @@
+"""Steps an optimizer until it converges."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from optzero.core.errors import ConfigError, Fault, shown
+from optzero.core.kinds import Reshaping
+from optzero.core.node import Chain, Trait, walk
+from optzero.core.objective import Objective
+from optzero.core.state import State
+from optzero.factory.modular import Modular
+from optzero.factory.spec import Source, build
+
+Reason = Literal["gtol", "ftol", "xtol", "stalled", "max_steps", "non_finite"]
+
+PATIENCE = 10
+"""After this many searches in a row that lower neither loss nor gradient, a run has stalled."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a run of `minimize` ended. The parameters hold the point at which it did."""
+
+    loss: float
+    """The closure's own loss there, without any penalty."""
+    gradient_norm: float | None
+    """The gradient's largest absolute entry. None if the chain estimates its own gradients."""
+    steps: int
+    evaluations: int
+    """Calls of the closure."""
+    reason: Reason
+    stops: dict[str, str]
+    """Why each search or solver stopped in the last step."""
+    optimizer: Modular = field(repr=False, compare=False)
+
+    @property
+    def converged(self) -> bool:
+        return self.reason in ("gtol", "ftol", "xtol")
+
+
+def minimize(
+    closure: Callable[..., Any],
+    params: Any,
+    source: Source = None,
+    *,
+    max_steps: int = 500,
+    gtol: float = 1e-8,
+    ftol: float = 0.0,
+    xtol: float = 0.0,
+    **config: Any,
+) -> Result:
+    """Changes `params` in place to minimise `closure`, which must be the same function throughout.
+
+    `source` and `config` are as for `build`. With no chain or preset, the preset is `lbfgs`.
+    The result's `reason` is the first of these that holds:
+
+    - `non_finite`: the loss or the gradient is not finite. A step that led there is undone.
+    - `gtol`: no entry of the gradient is larger than this.
+    - `ftol`: a step changed the loss by less than this share of it.
+    - `xtol`: a step changed each variable `x` by less than `xtol * (xtol + abs(x))`.
+    - `stalled`: the searches make no more progress, as happens at the limit of precision.
+    - `max_steps`.
+    """
+    _check(closure, max_steps, gtol=gtol, ftol=ftol, xtol=xtol)
+    if source is None and not {"chain", "preset"} & config.keys():
+        config["preset"] = "lbfgs"
+    optimizer = build(params, source, **config)
+    with optimizer._repeating(closure) as objective:
+        readings = _readings(optimizer, closure, objective)
+        here, steps, reason = _descend(optimizer, readings, max_steps, gtol, ftol, xtol)
+        evaluations, stops = optimizer.evaluations, optimizer.stops
+    return Result(here.loss, here.gradient_norm, steps, evaluations, reason, stops, optimizer)
+
+
+class _Reading:
+    """What the tolerances look at, taken before the parameters move on."""
+
+    def __init__(self, objective: Objective, chain: Chain) -> None:
+        has_gradient = not any(node.has(Trait.ESTIMATES) for _, node in walk(chain, solvers=False))
+        self.loss, self.point = objective.value, objective.point
+        self.params = [param.clone() for param in objective.params]
+        objective = _with_penalties(objective, chain)
+        self.value = objective.value
+        self.noise = 10 * torch.finfo(self.point.dtype).eps * abs(self.value)
+        self.gradient_norm = _largest(objective.gradient) if has_gradient else None
+        self.finite = math.isfinite(self.value) and math.isfinite(self.gradient_norm or 0)
+
+
+def _readings(
+    optimizer: Modular, closure: Callable[..., Any], objective: Callable[[], Objective]
+) -> Iterator[_Reading]:
+    """At the start, and then after each step."""
+    while True:
+        yield _Reading(objective(), optimizer.spec.blueprint.chain)
+        optimizer.step(closure)
+
+
+def _descend(
+    optimizer: Modular,
+    readings: Iterator[_Reading],
+    max_steps: int,
+    gtol: float,
+    ftol: float,
+    xtol: float,
+) -> tuple[_Reading, int, Reason]:
+    here = next(readings)
+    if not here.finite:
+        return here, 0, "non_finite"
+    if here.gradient_norm is not None and here.gradient_norm <= gtol:
+        return here, 0, "gtol"
+    idle, flattest = 0, here.gradient_norm or math.inf
+    for steps in range(1, max_steps + 1):
+        before, here = here, next(readings)
+        if not here.finite:
+            engine = optimizer._ready()
+            engine.assign(engine.params, before.params)
+            return before, steps, "non_finite"
+        norm = math.inf if here.gradient_norm is None else here.gradient_norm
+        change, step = abs(here.value - before.value), (here.point - before.point).abs()
+        if norm <= gtol:
+            return here, steps, "gtol"
+        if step.any():  # A step that was rejected says nothing about convergence.
+            if change < ftol * abs(before.value):
+                return here, steps, "ftol"
+            if xtol and (step < xtol * (xtol + here.point.abs())).all():
+                return here, steps, "xtol"
+        progressed = change > here.noise or norm < flattest
+        idle = 0 if progressed else idle + bool(optimizer.stops)
+        flattest = norm if progressed else flattest
+        if idle >= PATIENCE:
+            return here, steps, "stalled"
+    return here, max_steps, "max_steps"
+
+
+def _with_penalties(objective: Objective, chain: Chain) -> Objective:
+    """A penalty moves the minimum, so the tolerances must see it. A homotopy does not."""
+    for node in chain:
+        if isinstance(node, Reshaping) and node.has(Trait.DECAYS):
+            objective = node.apply(objective, State({}))
+    return objective
+
+
+def _largest(vector: Tensor) -> float:
+    return float(vector.abs().max()) if vector.numel() else 0.0
+
+
+def _check(closure: object, max_steps: object, **tolerances: object) -> None:
+    if not callable(closure) or isinstance(closure, torch.nn.Module):
+        raise TypeError(
+            f"minimize takes the closure first and the parameters second, but the first is a "
+            f"{type(closure).__name__}. Pass a function of no arguments that returns the loss."
+        )
+    faults = [
+        Fault(
+            (name,), f"expected a number that is 0 or more, not {shown(value)}. 0 switches it off."
+        )
+        for name, value in tolerances.items()
+        if not (isinstance(value, Real) and float(value) >= 0)
+    ]
+    if not (isinstance(max_steps, Integral) and int(max_steps) >= 0):
+        message = f"expected a whole number that is 0 or more, not {shown(max_steps)}."
+        faults.append(Fault(("max_steps",), message))
+    if faults:
+        raise ConfigError(faults)

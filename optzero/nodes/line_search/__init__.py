@@ -1,0 +1,1 @@
+"""Searches that choose how far to go along a direction."""

@@ -1,0 +1,39 @@
+"""Armijo's line search."""
+
+import math
+from typing import Annotated
+
+import torch
+from pydantic import Field
+
+from optzero.core.fields import SearchRange
+from optzero.core.registry import register
+from optzero.nodes.line_search.line import Line, LineSearch, Outcome
+
+
+@register
+class Backtracking(LineSearch):
+    """Shortens the step until `φ(t) <= φ(0) + c1*t*φ'(0)`. Its trials need no gradient.
+
+    Armijo, 1966. It stops with `armijo`; or with `max_evals` or `rounding`, taking its lowest trial
+    if that is below the start; or at once with `stationary`, `no_step` or `non_finite`.
+    """
+
+    shrink: Annotated[float, SearchRange(0.1, 0.9)] = Field(
+        0.5, gt=0, lt=1, description="Factor on the step after each rejected trial."
+    )
+    example = {"lr": 1.0, "chain": ["BFGS", "Backtracking"]}
+
+    def search(self, line: Line, t: float) -> Outcome:
+        lowest = Outcome("max_evals")
+        for _ in range(self.max_evals):
+            trial = line.at(t, gradient=False)
+            if torch.equal(trial.point, line.origin.point):
+                return lowest._replace(reason="rounding")
+            change = trial.value - line.origin.value if trial.point.isfinite().all() else math.nan
+            if -math.inf < change <= self.c1 * t * line.slope:
+                return Outcome("armijo", t, change)
+            if -math.inf < change < lowest.change:
+                lowest = Outcome("max_evals", t, change)
+            t *= self.shrink
+        return lowest._replace(untried=t)

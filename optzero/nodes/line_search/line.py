@@ -1,0 +1,88 @@
+"""The objective along one direction, and what every line search does before and after."""
+
+import math
+from typing import Annotated, Literal, NamedTuple
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from optzero.core.fields import SearchRange
+from optzero.core.kinds import Search
+from optzero.core.objective import Objective
+from optzero.core.slots import number
+from optzero.core.state import State
+
+
+class Line:
+    """`φ(t) = f(p - t*direction) - f(p)`. Its `slope` is `φ'(0)`."""
+
+    def __init__(self, origin: Objective, direction: Tensor) -> None:
+        self.origin = origin
+        self.direction = direction
+        self.slope = self.slope_at(origin)
+
+    def at(self, t: float, gradient: bool = True) -> Objective:
+        return self.origin.moved(self.direction * t, gradient)
+
+    def slope_at(self, objective: Objective) -> float:
+        slope = -float(objective.gradient @ self.direction)
+        if self.direction.dtype != torch.float64 and not 1e-30 < abs(slope) < 1e30:
+            return -float(objective.gradient.cpu().double() @ self.direction.cpu().double())
+        return slope
+
+
+class Outcome(NamedTuple):
+    reason: str
+    t: float = 0.0  # The step to take. Zero if none lowers the loss.
+    change: float = 0.0  # `φ(t)`.
+    untried: float = math.inf  # The step that a search which ran out would have tried next.
+
+
+class LineSearch(Search):
+    c1: Annotated[float, SearchRange(1e-5, 0.3, log=True)] = Field(
+        1e-4, gt=0, lt=1, description="Share of the slope's promised decrease that is required."
+    )
+    max_evals: Annotated[int, SearchRange(1, 50, log=True)] = Field(
+        20, ge=1, description="Most trial points in one step."
+    )
+    initial: Literal["unit", "quadratic"] = Field(
+        "unit",
+        description="The first trial: `lr` times the input, or times the step that would repeat "
+        "the last decrease on a parabola. Use the latter for directions with no natural length.",
+    )
+    slots = {"decrease": number(0.0), "resume_at": number(0.0)}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        objective = state.objective
+        line, remark = Line(objective, update), ""
+        if 0 < line.slope < math.inf:
+            line, remark = Line(objective, -update), " (direction reversed)"
+        elif not -math.inf < line.slope < 0 and update.any():
+            line, remark = Line(objective, objective.gradient), " (along the gradient)"
+        if not (math.isfinite(objective.value) and math.isfinite(line.slope)):
+            outcome, remark = Outcome("non_finite"), ""
+        elif line.slope == 0 or state.lr == 0:
+            outcome, remark = Outcome("no_step" if objective.gradient.any() else "stationary"), ""
+        else:
+            outcome = self.search(line, self._first_trial(line, state))
+        state.report(outcome.reason + remark)
+        state.decrease = -outcome.change
+        # Else a search that is allowed few trials would repeat the same failures at every step.
+        ran_out = outcome.t == 0 and outcome.untried < math.inf
+        state.resume_at = outcome.untried * _largest(line.direction) if ran_out else 0.0
+        return line.direction * outcome.t if outcome.t else torch.zeros_like(update)
+
+    def search(self, line: Line, t: float) -> Outcome:
+        """Searches a line that goes downhill, from the trial step `t`."""
+        raise NotImplementedError
+
+    def _first_trial(self, line: Line, state: State) -> float:
+        t = float(state.lr)
+        if self.initial == "quadratic" and state.decrease > 0:
+            t *= 2 * state.decrease / -line.slope  # Nocedal and Wright, 2006, equation 3.60.
+        return min(t, state.resume_at / _largest(line.direction)) if state.resume_at else t
+
+
+def _largest(vector: Tensor) -> float:
+    return float(vector.abs().max())

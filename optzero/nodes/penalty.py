@@ -1,0 +1,72 @@
+"""Weight decay as a part of the objective, for chains that look at the loss itself."""
+
+from functools import cached_property
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from optzero.core.fields import NonNegative
+from optzero.core.kinds import Reshaping
+from optzero.core.node import Trait
+from optzero.core.objective import Derived, Objective
+from optzero.core.registry import register
+from optzero.core.space import Tensors, masked
+from optzero.core.state import State
+from optzero.core.trace import Residual, Traced
+
+
+@register
+class L2Penalty(Reshaping):
+    """Adds `weight_decay * ‖p‖² / 2` to the loss, in value, gradient and curvature alike.
+
+    This is the weight decay for searches and second-order methods. WeightDecay changes only the
+    update, so a search would judge its steps by a loss that lacks the penalty.
+    """
+
+    weight_decay: NonNegative = Field(0.0, description="Strength of the penalty.")
+    shorthand = "weight_decay"
+    words = {"weight_decay": "weight_decay"}
+    traits = Trait.DECAYS
+    example = {"lr": 1.0, "weight_decay": 0.1, "chain": ["L2Penalty", "LBFGS", "StrongWolfe"]}
+
+    def apply(self, objective: Objective, state: State) -> Objective:
+        return _Penalised(objective, self.weight_decay) if self.weight_decay else objective
+
+
+class _Penalised(Derived):
+    def __init__(self, parent: Objective, strength: float) -> None:
+        super().__init__(parent)
+        self._strength = strength
+
+    @cached_property
+    def loss(self) -> Tensor:
+        loss = self.parent.loss
+        return loss + (self._strength / 2 * self._moving.square().sum()).to(loss.device)
+
+    @cached_property
+    def grads(self) -> Tensors:
+        gradient = self.parent.gradient.add(self._moving, alpha=self._strength)
+        return masked(self.space.unflatten(gradient), self.active)
+
+    @cached_property
+    def _moving(self) -> Tensor:
+        return self.space.flatten(masked(self.params, self.active))
+
+    def moved(self, step: Tensor, gradient: bool = True) -> Objective:
+        return _Penalised(self.parent.moved(step, gradient), self._strength)
+
+    @cached_property
+    def traced(self) -> Traced:
+        inner = self.parent.traced
+        with torch.enable_grad():
+            point = inner.trace.attached(self._moving)
+            loss = inner.loss + self._strength / 2 * point.square().sum()
+            return Traced(loss, inner.gradient + self._strength * point, inner.trace)
+
+    @cached_property
+    def residual(self) -> Residual:
+        inner = self.parent.residual
+        with torch.enable_grad():
+            further = (self._strength / 2) ** 0.5 * inner.trace.attached(self._moving)
+            return Residual(torch.cat([inner.attached, further]), inner.trace)

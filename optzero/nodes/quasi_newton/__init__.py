@@ -1,0 +1,1 @@
+"""Methods that learn curvature from how the gradient changes along their steps."""

@@ -1,0 +1,63 @@
+"""What the methods share that compare each step with the change in the gradient."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from optzero.core.kinds import WholeVector
+from optzero.core.node import Trait
+from optzero.core.slots import number, zeros
+from optzero.core.state import State
+
+
+class Secant(WholeVector):
+    """Learns from pairs: `s`, the change in the parameters, and `y`, that in the input."""
+
+    traits = Trait.WANTS_GRADIENT
+    slots = {
+        "last_param": zeros,
+        "last_input": zeros,
+        "pairs": number(0),  # How many have been learnt since the last restart.
+        "stuck": number(False),
+    }
+
+    def pair(self, update: Tensor, state: State) -> tuple[Tensor, Tensor]:
+        """`s` and `y` since the last call. At the first step `s` is zero."""
+        s = state.param - (state.last_param if state.step > 1 else state.param)
+        y = update - state.last_input
+        state.last_param, state.last_input, state.stuck = state.param, update, not s.any()
+        return s, y
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        if state.stuck:  # The search found nothing along the last direction, and would not again.
+            state.pairs = 0
+        return self.direction(update, state) if state.pairs else update * first_scale(update)
+
+    def direction(self, update: Tensor, state: State) -> Tensor:
+        """The result, once a pair has been learnt."""
+        raise NotImplementedError
+
+
+def first_scale(update: Tensor) -> float:
+    """`min(1, 1/sum(abs(u)))`, but not so small that the largest entry falls under epsilon."""
+    sizes = update.abs()
+    largest = float(sizes.max())
+    if not 0 < largest < math.inf:
+        return 1.0
+    share = 1 / float((sizes / largest).sum())  # The plain sum may overflow.
+    return min(1.0, max(share, torch.finfo(update.dtype).eps) / largest)
+
+
+def positive_curvature(s: Tensor, y: Tensor) -> float | None:
+    """`sᵀy`, if it is finite and positive by more than its rounding error."""
+    sy, ss, yy = float(s @ y), float(s @ s), float(y @ y)
+    floor = torch.finfo(s.dtype).eps * math.sqrt(ss) * math.sqrt(yy)
+    return sy if 0 < floor < sy < math.inf else None
+
+
+def rank_one_denominator(error: Tensor, along: Tensor) -> float | None:
+    """`errorᵀalong`, if SR1 can safely divide by it (Nocedal and Wright, 2006, rule 6.26)."""
+    product = float(error @ along)
+    floor = torch.finfo(error.dtype).eps ** 0.5 * float(error.norm()) * float(along.norm())
+    return product if 0 < floor < abs(product) < math.inf else None
