@@ -19,7 +19,7 @@ _Pow = Annotated[Power, Field(description="Order of the moment.")]
 
 def _as_divisor(*chain: Any) -> dict[str, Any]:
     """An example that divides the gradient by this chain's output."""
-    return {"lr": 0.01, "chain": [{"Div": [*chain, {"Add": 1e-3}]}]}
+    return {"lr": 0.01, "chain": [{"Div": [[*chain, {"Add": 1e-3}]]}]}
 
 
 class _Moment(Pointwise):
@@ -162,7 +162,7 @@ class Debias(Pointwise):
     example = {
         "lr": 0.01,
         "chain": [
-            {"Div": ["SqrtEMASquared", {"Add": 1e-8}]},
+            {"Div": [["SqrtEMASquared", {"Add": 1e-8}]]},
             "EMA",
             {"Debias": {"beta1": 0.9, "beta2": 0.999}},
         ],

@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+import torch
+
+from optzero import ConfigError
+from optzero import nodes as n
+from tests.nodes.streams import G, T, built, close, ema, outputs, path, scalars
+
+
+@pytest.mark.parametrize(
+    ("node", "expected"),
+    [
+        (n.EMA(0.8, dampening=0.25), ema(0.75 * G, 0.8)),
+        (n.EMA(0.8, lerp=False), ema(G, 0.8) / 0.2),
+        (n.EMA(0.8, debiased=True), ema(G, 0.8) / (1 - 0.8**T)),
+        (n.EMA(0.8, ema_init="update"), ema(G, 0.8) + 0.8**T * G[0]),
+        (n.NAG(0.8, dampening=0.25), G + 0.75 * 0.8 * ema(G, 0.8) / 0.2),
+        (n.NAG(0.8, dampening=0.25, lerp=True), G + 0.75 * ema(G, 0.8)),
+    ],
+)
+def test_closed_forms(node, expected):
+    close(outputs(node), expected)
+
+
+@pytest.mark.parametrize("lerp", [False, True])
+def test_starting_from_the_update_gives_it_first(lerp):
+    close(outputs(n.EMA(ema_init="update", lerp=lerp, dampening=0.5))[0], G[0])
+
+
+def test_heavy_ball_counts_its_first_input_once():
+    close(scalars(n.HeavyBall(), [1, 1]), [1, 1.9])
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [(n.EMA, {"lerp": False}), (n.EMA, {"ema_init": "update"}), (n.HeavyBall, {})],
+)
+def test_only_an_average_from_zero_is_debiased(kind, fields):
+    with pytest.raises(ConfigError, match="Set lerp: true and ema_init: zeros"):
+        kind(debiased=True, **fields)
+
+
+def test_lion_is_the_peers():
+    from pytorch_optimizer import Lion
+
+    settings = {"lr": 0.01, "betas": (0.8, 0.95), "weight_decay": 0.1}
+    close(path(built(preset="lion", **settings)), path(lambda p: Lion(p, **settings)))
+
+
+def test_coordinate_momentum_replaces_a_share_of_its_entries():
+    size = 20_000
+    grads = np.repeat([[1.0], [2.0]], size, axis=1)
+    first, second = outputs(
+        n.CoordinateMomentum(0.3), grads=grads, start=np.zeros(size), shapes=[(size,)]
+    )
+    assert set(first) == {0, 1}
+    assert np.all((second == 2) | (second == first))
+    shares = [np.mean(first == 1), np.mean(second == 2), np.mean(second == 1)]
+    np.testing.assert_allclose(shares, [0.3, 0.3, 0.21], atol=0.013)  # Four standard errors.
+
+
+def test_coordinate_momentum_that_always_replaces_is_the_identity():
+    before = torch.get_rng_state()
+    close(outputs(n.CoordinateMomentum(1)), G)
+    assert torch.equal(torch.get_rng_state(), before)
