@@ -11,7 +11,7 @@ from optzero.config.options import Words, read_values
 from optzero.config.words import check_taken, takers
 from optzero.core.blueprint import GroupRule
 from optzero.core.errors import ConfigError, shown, suggest
-from optzero.core.kinds import Container, Projection, Reshaping, WholeVector
+from optzero.core.kinds import Container, PerTensor, Projection, Reshaping, WholeVector
 from optzero.core.node import (
     Chain,
     Node,
@@ -147,6 +147,7 @@ def _locks(
     for node in chain:
         joint = isinstance(node, Projection) and node.joint
         whole = joint or isinstance(node, WholeVector | Reshaping | Container)
+        whole = whole or (isinstance(node, PerTensor) and node.concatenates())
         yield node, lock or ("which acts on all parameters at once" if whole else None), in_solver
         for _, marker, child in children(node):
             solver = marker.role is Role.SOLVER

@@ -49,6 +49,10 @@ class PerTensor(Node):
     """If true, the update and every slot have one more axis in front, along which the engine
     stacks tensors of equal shape."""
 
+    def concatenates(self) -> bool:
+        """Whether the node's one tensor is all the parameters, joined into a vector."""
+        return False
+
     def apply(self, update: Tensor, state: State) -> Tensor:
         """The new update. Change slots in place, and nothing else."""
         raise NotImplementedError

@@ -9,7 +9,7 @@ from optzero.core.engine.per_tensor import PerTensorStage
 from optzero.core.engine.projection import ProjectionStage
 from optzero.core.engine.stage import Context, Stage, added
 from optzero.core.engine.stretch import Stretch, fusable
-from optzero.core.engine.whole_vector import ReshapingStage, VectorStage
+from optzero.core.engine.whole_vector import ConcatenatedStage, ReshapingStage, VectorStage
 from optzero.core.flow import Flow
 from optzero.core.kinds import Container, PerTensor, Pointwise, Projection, Reshaping, WholeVector
 from optzero.core.node import Chain, Trait, label
@@ -56,7 +56,7 @@ class BoundChain(Stage):
     def _bind(self, site: Site, later: Sequence[Site]) -> Stage:
         node, binding = site.node, (self.context, self.params, site)
         if isinstance(node, PerTensor):
-            return PerTensorStage(*binding)
+            return (ConcatenatedStage if node.concatenates() else PerTensorStage)(*binding)
         if isinstance(node, WholeVector):
             return VectorStage(*binding, offers=_is_model(site, later))
         if isinstance(node, Reshaping):

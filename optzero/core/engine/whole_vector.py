@@ -103,6 +103,25 @@ class VectorStage(NodeStage):
         return self.space.flatten(child(given).updates)
 
 
+class ConcatenatedStage(VectorStage):
+    """Runs a per-tensor node on all parameters as one vector: if it stacks, a stack of one."""
+
+    def __call__(self, flow: Flow) -> Flow:
+        if not (any(flow.active) and self.space.size):
+            return flow
+        with self.opened(flow) as (node, state):
+            front = (None,) if node.stacks else ()
+            update, values = self.space.flatten(flow.updates)[front], vars(state)
+            values |= {
+                name: getattr(state, name)[front] for name in (*self._slots, "grad", "param")
+            }
+            for name, child in self._children.items():
+                values[name] = each_operand(child, lambda stage: self._output(flow, stage)[front])
+            values["share"] = self.context.replicas.share
+            result = self.checked(node.apply(update, state), update).reshape(-1)
+        return flow.with_updates(masked(self.space.unflatten(result), flow.active))
+
+
 class ReshapingStage(VectorStage):
     def __call__(self, flow: Flow) -> Flow:
         if not (any(flow.active) and self.space.size):
