@@ -1,0 +1,67 @@
+"""Step sizes that come from a formula, with no trial points."""
+
+import math
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from optzero.core.fields import Real, SearchRange
+from optzero.core.kinds import WholeVector
+from optzero.core.node import Trait
+from optzero.core.registry import register
+from optzero.core.slots import number
+from optzero.core.state import State
+from optzero.nodes.quasi_newton.secant import Secant, positive_curvature
+
+
+@register
+class BarzilaiBorwein(Secant):
+    """`u` times `sᵀs / sᵀy` or `sᵀy / yᵀy`, with `s` and `y` the last changes in `p` and `u`.
+
+    Barzilai and Borwein, 1988. Without positive curvature it takes their geometric mean,
+    `‖s‖ / ‖y‖`. The loss does not fall at every step, and a line search would spoil that.
+    """
+
+    formula: Literal["long", "short", "geometric"] = Field(
+        "long", description="The first ratio, the second, or their geometric mean."
+    )
+    shorthand = "formula"
+    slots = {**Secant.slots, "size": number(1.0)}
+    example = {"lr": 1.0, "chain": ["BarzilaiBorwein"]}
+
+    def observe(self, update: Tensor, state: State) -> None:
+        s, y = self.pair(update, state)
+        sy, size = positive_curvature(s, y), float(s.norm() / y.norm())
+        if sy and self.formula != "geometric":
+            size = float(s @ s) / sy if self.formula == "long" else sy / float(y @ y)
+        if 0 < size < math.inf:
+            state.size = size
+            state.pairs += 1
+
+    def direction(self, update: Tensor, state: State) -> Tensor:
+        return update * state.size
+
+
+@register
+class PolyakStepSize(WholeVector):
+    """`u` times `(f - f_star) / gᵀu`: the step at which the tangent of the loss reaches `f_star`.
+
+    Polyak, 1969; with `max_size`, the SPS of Loizou et al., 2021, for minibatches. It takes no step
+    if the loss is already at `f_star` or below, or if `u` points uphill.
+    """
+
+    f_star: Real = Field(0.0, description="The lowest loss there is, or a bound just under it.")
+    max_size: Annotated[float, Field(gt=0), SearchRange(1e-2, 1e2, log=True)] | None = Field(
+        None, description="Largest factor on the input. Set it unless the loss can reach `f_star`."
+    )
+    traits = Trait.LOSS
+    example = {"lr": 1.0, "chain": [{"PolyakStepSize": {"max_size": 0.5}}]}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        gap, slope = state.objective.value - self.f_star, float(state.grad @ update)
+        if gap <= 0 or slope <= 0:
+            state.report("reached_f_star" if gap <= 0 else "not_downhill")
+            return torch.zeros_like(update)
+        return update * min(gap / slope, self.max_size or math.inf)
