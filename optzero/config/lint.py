@@ -19,7 +19,7 @@ def _reshapes(node: Node) -> bool:
 
 
 def _rewrites(node: Node) -> bool:
-    return not _reshapes(node) and not node.has(Trait.GUARDS)
+    return not _reshapes(node) and not node.has(Trait.GUARDS) and not node.has(Trait.OBSERVES)
 
 
 # What an earlier node on the route is, what a later one is, and why the two sit badly together.
@@ -54,8 +54,8 @@ _DOUBTFUL: tuple[tuple[Test, Test, str], ...] = (
     (
         _rewrites,
         _reshapes,
-        "{later} starts again from a changed objective, so the work of {earlier} is lost. "
-        "Move it earlier.",
+        "{later} changes the objective, but not the update that {earlier} has already made from "
+        "the old one. Move it earlier.",
     ),
     (
         lambda node: not node.has(Trait.GUARDS),

@@ -39,6 +39,7 @@ class Trait(Flag):
     SCALES = auto()  # Multiplies by a factor of the user's choosing, and does nothing else.
     IGNORES_SCALE = auto()  # Gives the same result for any multiple of its input.
     WANTS_GRADIENT = auto()  # Learns curvature from its input, which should be the gradient.
+    OBSERVES = auto()  # Passes the update on as it is.
     GUARDS = auto()  # Protects the nodes after it, so it belongs first.
 
 

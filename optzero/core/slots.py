@@ -16,6 +16,7 @@ class Slot:
     diagonal: bool = False
     length: int = 0  # of a ring
     host: bool = False
+    exact: bool = False  # Whether it keeps its precision under a narrower `state_dtype`.
 
     def start(self, buffer: Tensor) -> None:
         """Writes the initial value."""

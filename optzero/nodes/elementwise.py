@@ -7,7 +7,7 @@ from pydantic import Field, ValidationInfo, field_validator
 from torch import Tensor
 
 from optzero.core.errors import suggest
-from optzero.core.fields import Epsilon, Function, Real, SearchRange, Static
+from optzero.core.fields import Epsilon, Floor, Function, Real, Static
 from optzero.core.functions import ELEMENTWISE, function_name, functions
 from optzero.core.kinds import PerTensor, Pointwise, WholeVector
 from optzero.core.node import Trait, label
@@ -104,9 +104,7 @@ class Rescale(Pointwise):
     min: Real = Field(description="What the lowest entry becomes.")
     max: Real = Field(description="What the highest entry becomes.")
     tensorwise: bool = Field(False, description="Whether each tensor has a range of its own.")
-    eps: Annotated[float, SearchRange(1e-12, 1e-4, log=True)] = Field(
-        1e-8, gt=0, description="Floor on the width of the range, which may be empty."
-    )
+    eps: Floor = Field(1e-8, description="Floor on the width of the range, which may be empty.")
     traits = Trait.IGNORES_SCALE
     example = {"lr": 0.01, "chain": [{"Rescale": {"min": -1, "max": 1}}]}
 

@@ -1,18 +1,14 @@
 """Nodes that take the direction of one tensor and the size of another."""
 
-from typing import Annotated
-
 import torch
 from pydantic import Field, field_validator
 from torch import Tensor
 
-from optzero.core.fields import Distribution, NonNegative, Ord, Positive, SearchRange
+from optzero.core.fields import Distribution, Floor, NonNegative, Ord, Positive
 from optzero.core.kinds import PerTensor, Pointwise
 from optzero.core.node import Chain, Inner, Operand, Trait
 from optzero.core.registry import register
 from optzero.core.state import State
-
-Floor = Annotated[float, Field(gt=0), SearchRange(1e-12, 1e-4, log=True)]
 
 
 class _Graft(Pointwise):

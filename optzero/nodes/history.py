@@ -1,12 +1,12 @@
 """Nodes that recall earlier steps, or compare this one with the last."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from optzero.core.fields import Count, SearchRange
+from optzero.core.fields import Count, Floor
 from optzero.core.kinds import Pointwise
 from optzero.core.node import Trait
 from optzero.core.registry import register
@@ -114,9 +114,7 @@ class LastRatio(_Ratio):
 class LastAbsoluteRatio(_Ratio):
     """`abs(u)` over the previous `abs(u)`, which starts at 1."""
 
-    eps: Annotated[float, SearchRange(1e-12, 1e-4, log=True)] = Field(
-        1e-8, gt=0, description="Floor on the denominator."
-    )
+    eps: Floor = Field(1e-8, description="Floor on the denominator.")
     example = {"lr": 0.01, "chain": ["Adam", "LastAbsoluteRatio", "GradSign"]}
 
     def divide(self, top: Tensor, bottom: Tensor) -> Tensor:

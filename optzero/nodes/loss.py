@@ -10,7 +10,7 @@ from optzero.core.fields import Epsilon, Real
 from optzero.core.kinds import Pointwise, WholeVector, action
 from optzero.core.node import Trait, label
 from optzero.core.registry import register
-from optzero.core.slots import number, zeros
+from optzero.core.slots import Slot, number
 from optzero.core.state import State
 
 
@@ -63,8 +63,8 @@ class SaveBest(WholeVector):
     other back. After a homotopy it compares the changed loss, so put it first.
     """
 
-    traits = Trait.LOSS
-    slots = {"best_loss": number(math.inf), "best_params": zeros}
+    traits = Trait.LOSS | Trait.OBSERVES
+    slots = {"best_loss": number(math.inf), "best_params": Slot(exact=True)}
     example = {"lr": 0.01, "chain": ["SaveBest", "Adam"]}
 
     def apply(self, update: Tensor, state: State) -> Tensor:

@@ -87,7 +87,7 @@ def test_chains_that_cannot_work(chain, expected):
         (["LR", Decay], "chain.1: Decay comes after LR"),
         ([Clip, Fork(left=Model)], "chain.1.left.0: Model learns curvature"),
         (["LR", Blind], "chain.1: Blind ignores the scale"),
-        ([A, Bend], "chain.1: Bend starts again"),
+        ([A, Bend], "chain.1: Bend changes the objective, but not the update"),
         ([A, Guard], "chain.1: Guard protects only"),
         ([Plain(inner="LR")], "chain.0.inner.0: LR applies lr inside an operand"),
     ],
