@@ -25,7 +25,7 @@ class _Graft(Pointwise):
 
     def resized(self, tensor: Tensor, norm: Tensor, target: Tensor | float) -> Tensor:
         ratio = target / self.floored(norm)
-        return tensor * (ratio.sqrt() if self.ord == "var" else ratio)
+        return tensor * (ratio.sqrt() if self.ord == "var" else ratio)  # A variance is a square.
 
 
 @register

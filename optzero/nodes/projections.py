@@ -23,7 +23,7 @@ def _size(shapes: list[Shape]) -> int:
 
 def _poured(tensors: list[Tensor], shapes: list[Shape]) -> list[Tensor]:
     """The same entries in order, in other shapes: padded with zeros, or cut short, to fit."""
-    flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+    flat = torch.cat([x.reshape(-1) for x in tensors]) if tensors[1:] else tensors[0].reshape(-1)
     if missing := _size(shapes) - len(flat):
         flat = pad(flat, (0, missing))
     pieces = flat.split_with_sizes([math.prod(shape) for shape in shapes])
@@ -62,7 +62,10 @@ class TensorizeProjection(_Rearrangement):
         ge=2, description="Longest side of the cube."
     )
     shorthand = None
-    example = {"lr": 0.01, "chain": [{"TensorizeProjection": {"modules": "Adam", "max_side": 4}}]}
+    example = {
+        "lr": 0.01,
+        "chain": [{"TensorizeProjection": {"modules": "Shampoo", "max_side": 4}}],
+    }
 
     def shapes(self, shapes: list[Shape]) -> list[Shape]:
         size, axes = _size(shapes), 1
@@ -87,7 +90,10 @@ class BlockPartition(_Rearrangement):
     )
     shorthand = None
     joint = False
-    example = {"lr": 0.01, "chain": [{"BlockPartition": {"modules": "Adam", "max_size": 4}}]}
+    example = {
+        "lr": 0.01,
+        "chain": [{"BlockPartition": {"modules": "FullMatrixAdagrad", "max_size": 4}}],
+    }
 
     def shapes(self, shapes: list[Shape]) -> list[Shape]:
         size = _size(shapes)
