@@ -14,6 +14,7 @@ from optzero.core.engine.params import Param
 from optzero.core.engine.ranks import Ranks
 from optzero.core.engine.stage import Context, NodeStage, chunked, each_operand, grouped
 from optzero.core.engine.store import Numbers, widened
+from optzero.core.fields import Distribution
 from optzero.core.flow import Flow
 from optzero.core.kinds import PerTensor
 from optzero.core.node import Trait
@@ -85,11 +86,20 @@ class PerTensorStage(NodeStage):
         if self._stacking:
             ranks = self._meshes[first.sharding] if first.sharding else self.context.replicas
             values["share"] = ranks.share
+            values["sample"] = partial(self._sample, stack, node, values["step"])
         slots = self._slots[stack.members[0]].keys() - {"step"}
         result = self.checked(node.apply(update, State(values, slots, lazy)), update)
         store_slots()
         stack.numbers.commit(values)
         return result
+
+    def _sample(
+        self, stack: _Stack, node: Any, step: int, distribution: Distribution, like: Tensor
+    ) -> Tensor:
+        """Each parameter draws its own noise, so that none depends on how they are stacked."""
+        states = (State({}, (), self.basics(node, self.params[i], step)) for i in stack.members)
+        pairs = zip(states, like, strict=True)
+        return torch.stack([state.sample(distribution, part) for state, part in pairs])
 
     def _take(self, stack: _Stack, tensors: Tensors) -> Tensor:
         parts = []
