@@ -6,8 +6,13 @@ import torch
 from torch import Tensor
 
 
-def guarded(function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
-    """`function(stack)`, of the stack's shape. Failures are retried one by one, in float64."""
+def guarded(
+    function: Callable[[Tensor], Tensor], stack: Tensor, shape: tuple[int, ...] = ()
+) -> Tensor:
+    """`function(stack)`, with failures retried one by one in float64.
+
+    `shape` is that of one matrix of the result, if it differs from the input's.
+    """
 
     def attempt(matrices: Tensor) -> Tensor:
         try:
@@ -15,7 +20,7 @@ def guarded(function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
                 return function(matrices)
         except torch.linalg.LinAlgError:
             pass
-        return torch.full_like(matrices, torch.nan)
+        return matrices.new_full((len(matrices), *(shape or matrices.shape[1:])), torch.nan)
 
     result = attempt(stack)
     for index in (~finite(result)).nonzero().flatten().tolist():
@@ -63,3 +68,14 @@ def eigenbasis(stack: Tensor) -> Tensor:
 def orthonormalized(stack: Tensor) -> Tensor:
     """The Q of each square matrix's QR decomposition."""
     return guarded(lambda matrices: torch.linalg.qr(matrices)[0], stack)
+
+
+def leading_subspace(stack: Tensor, rank: int, left: bool) -> Tensor:
+    """The first `rank` left or right singular vectors of each matrix, as rows."""
+
+    def vectors(matrices: Tensor) -> Tensor:
+        of_left, _, of_right = torch.linalg.svd(matrices, full_matrices=False)
+        found: Tensor = of_left.mT if left else of_right
+        return found[:, :rank]
+
+    return guarded(vectors, stack, (rank, stack.shape[1 if left else 2]))

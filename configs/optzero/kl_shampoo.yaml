@@ -1,0 +1,5 @@
+# KL-Shampoo (Lin et al., 2025): Shampoo that needs no grafting, with less state than SOAP.
+_target_: optzero.Optimizer
+lr: 3e-3
+weight_decay: 0.01
+chain: [KLShampoo, WeightDecay]

@@ -1,0 +1,83 @@
+"""GaLore: any chain, run in a low-rank subspace of each matrix."""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+from pydantic import Field
+from torch import Tensor
+
+from optzero.core.fields import SearchRange
+from optzero.core.kinds import Projection
+from optzero.core.registry import register
+from optzero.core.slots import Slot, number
+from optzero.core.state import State
+from optzero.linalg.axes import matrix_shape
+from optzero.linalg.roots import leading_subspace
+from optzero.nodes.preconditioners.refresh import FAILURES, adopt, is_due
+
+
+@register
+class GaLore(Projection):
+    """Runs `modules` on `U Qᵀ`, where the rows of `Q` are leading right singular vectors of `U`.
+
+    Zhao et al., 2024. `U` is the update as a matrix, its first axis by all the others. A wide one
+    is projected from the left instead, and a vector is passed on whole. The chain keeps its state
+    when the subspace changes. The paper's factor `α` is a `StepSize` after this node.
+    """
+
+    rank: Annotated[int, SearchRange(4, 512, log=True)] = Field(
+        128, ge=1, description="Size of the subspace, at most that of the shorter side."
+    )
+    update_freq: Annotated[int, SearchRange(10, 1000, log=True)] = Field(
+        200, ge=1, description="Steps from one choice of the subspace to the next."
+    )
+    joint = False
+    example = {"lr": 0.01, "chain": [{"GaLore": {"modules": ["Adam"], "rank": 2}}]}
+
+    def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
+        if not _is_matrix(shape):
+            return {}
+        short = min(matrix_shape(shape))
+        basis = Slot(1.0, (min(self.rank, short), short), diagonal=True)
+        return {"basis": basis, "overdue": number(False), **FAILURES}
+
+    def shapes(self, shapes: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+        if not _is_matrix(shapes[0]):
+            return shapes
+        rows, columns = matrix_shape(shapes[0])
+        rank = min(self.rank, rows, columns)
+        return [(rank, columns) if _is_wide(shapes[0]) else (rows, rank)]
+
+    def observe(self, tensors: list[Tensor], state: State) -> None:
+        (update,) = tensors
+        if not _is_matrix(update.shape) or not (
+            state.overdue or is_due(state.step, self.update_freq)
+        ):
+            return
+        state.overdue = not update.any()  # Zero has no subspace, so ask again at the next step.
+        if not state.overdue:
+            found = leading_subspace(
+                update.flatten(1)[None], len(state.basis), _is_wide(update.shape)
+            )
+            adopt(self, state, [state.basis[None]], [found])
+
+    def down(self, tensors: list[Tensor], state: State) -> list[Tensor]:
+        if not _is_matrix(state.shapes[0]):
+            return tensors
+        matrix = tensors[0].flatten(1)
+        return [state.basis @ matrix if _is_wide(state.shapes[0]) else matrix @ state.basis.T]
+
+    def up(self, tensors: list[Tensor], state: State) -> list[Tensor]:
+        (image,), (shape,) = tensors, state.shapes
+        if not _is_matrix(shape):
+            return tensors
+        return [(state.basis.T @ image if _is_wide(shape) else image @ state.basis).view(shape)]
+
+
+def _is_matrix(shape: tuple[int, ...]) -> bool:
+    return len(shape) > 1 and 0 not in shape
+
+
+def _is_wide(shape: tuple[int, ...]) -> bool:
+    rows, columns = matrix_shape(shape)
+    return rows < columns
