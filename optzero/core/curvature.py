@@ -2,16 +2,28 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from optzero.linalg.quadratic import Quadratic
+
+
+class Factor(NamedTuple):
+    """A least-squares model: its curvature is `FᵀF`, and its `gradient` is `Fᵀ residual`."""
+
+    matrix: Tensor
+    residual: Tensor
+    gradient: Tensor
 
 
 class Curvature:
     """A square operator `B` on vectors like `like`. `curvature @ v` multiplies by it.
 
     `dense` forms the matrix, where there is a better way than a product per column. `solve`
-    applies the inverse, and is None unless the model can do that cheaply.
+    applies the inverse, and is None unless the model can do that cheaply. `factor` gives a
+    square root of `B`, and is None unless the model is one of least squares.
     """
 
     def __init__(
@@ -20,11 +32,13 @@ class Curvature:
         like: Tensor,
         dense: Callable[[], Tensor] | None = None,
         solve: Callable[[Tensor], Tensor] | None = None,
+        factor: Callable[[], Factor] | None = None,
     ) -> None:
         self._product = product
         self._like = like
         self._dense = dense
         self.solve = solve
+        self.factor = factor
         self.products = 0
 
     @classmethod
@@ -42,3 +56,20 @@ class Curvature:
     def by_columns(self) -> Tensor:
         basis = torch.diag(torch.ones_like(self._like))
         return torch.stack([self @ vector for vector in basis], dim=1)
+
+    def diagonal(self) -> Tensor:
+        return self.factor().matrix.square().sum(0) if self.factor else self.matrix.diagonal()
+
+    def quadratic(self, gradient: Tensor, scale: Tensor | float = 1.0) -> Quadratic | None:
+        """The model with this gradient, in the variables `scale * s`. None unless it is finite."""
+        if self.factor is None:
+            matrix = (self.matrix / scale).T / scale
+            return Quadratic.of_matrix(matrix, gradient / scale) if _finite(matrix) else None
+        factor = self.factor()
+        matrix = factor.matrix / scale
+        residual = factor.residual if torch.equal(gradient, factor.gradient) else None
+        return Quadratic.of_factor(matrix, gradient / scale, residual) if _finite(matrix) else None
+
+
+def _finite(matrix: Tensor) -> bool:
+    return bool(matrix.isfinite().all())

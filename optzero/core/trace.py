@@ -1,7 +1,7 @@
 """Autograd's graph at one point, for the nodes that differentiate further."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -98,21 +98,33 @@ class Residual:
         return self.attached.detach()
 
     def jacobian(self) -> Tensor:
+        """By a pass per variable where that is cheaper and sound, and else a pass per residual."""
         if len(self.attached) > 4 * self.trace.space.size:
-            try:
-                transposed, weights = self._transposed()
-                return Trace([weights], Space([weights])).jacobian(transposed).T.to(transposed)
-            except RuntimeError:
-                pass  # A pass per variable needs double backward. A pass per residual does not.
+            with suppress(RuntimeError):
+                transposed, weights, forward = self._transposed()
+                matrix = forward.jacobian(transposed).T.to(transposed)
+                if _reproduces(transposed, weights, matrix):
+                    return matrix
         return self.trace.jacobian(self.attached)
 
-    def gram(self) -> Callable[[Tensor], Tensor]:
-        """The map from `v` to `JᵀJ v`, with no matrix formed."""
-        transposed, weights = self._transposed()
-        forward = Trace([weights], Space([weights]))
-        return lambda vector: self.trace.pull(self.attached, forward.pull(transposed, vector))
+    def gram(self) -> Callable[[Tensor], Tensor] | None:
+        """The map from `v` to `JᵀJ v`, with no matrix formed. None without double backward."""
+        with suppress(RuntimeError):
+            transposed, weights, forward = self._transposed()
+            probe = transposed.detach().sign()
+            if _reproduces(transposed @ probe, weights, forward.pull(transposed, probe)):
+                return lambda v: self.trace.pull(self.attached, forward.pull(transposed, v))
+        return None
 
-    def _transposed(self) -> tuple[Tensor, Tensor]:
-        """`Jᵀ w` and `w`. It is linear in `w`, so its derivative gives products with `J`."""
-        weights = torch.zeros_like(self.attached, requires_grad=True)
-        return self.trace.pull(self.attached, weights, create_graph=True), weights
+    def _transposed(self) -> tuple[Tensor, Tensor, Trace]:
+        """`Jᵀ w`, `w` and its trace. The first is linear in `w`, so its derivative is `Jᵀ`."""
+        values = self.values
+        weights = torch.arange(len(values), device=values.device).to(values).cos().requires_grad_()
+        transposed = self.trace.pull(self.attached, weights, create_graph=True)
+        return transposed, weights, Trace([weights], Space([weights]))
+
+
+def _reproduces(expected: Tensor, weights: Tensor, columns: Tensor) -> bool:
+    """A hand-written backward pass may have no derivative, and its terms then go missing unsaid."""
+    allowed = torch.finfo(columns.dtype).eps ** 0.5 * (weights.abs() @ columns.abs())
+    return bool(((weights @ columns - expected).abs() <= allowed).all())

@@ -1,16 +1,35 @@
 """What the nodes that solve Newton's equations share."""
 
+from typing import ClassVar
+
 from pydantic import Field
 from torch import Tensor
 
 from optzero.core.curvature import Curvature
+from optzero.core.errors import warn
 from optzero.core.kinds import UsesHessian, WholeVector
-from optzero.core.node import Inner
+from optzero.core.node import Inner, label
 from optzero.core.slots import number
 from optzero.core.state import State
 
 
-class NewtonSystem(UsesHessian, WholeVector):
+class SolvesOrOffers(WholeVector):
+    """A node whose own solve is skipped when a trust region takes its curvature."""
+
+    solving_fields: ClassVar[tuple[str, ...]] = ()
+
+    def warn_unused(self, state: State) -> None:
+        fields = type(self).model_fields
+        for name in self.solving_fields if state.step == 1 else ():
+            if getattr(self, name) != fields[name].default:
+                warn(
+                    f"nodes.{label(self)}.{name} has no effect: the trust region after it takes "
+                    "the curvature and solves by itself. Set that node's fields instead, or use "
+                    "a line search."
+                )
+
+
+class NewtonSystem(UsesHessian, SolvesOrOffers):
     """Solves `H x = u`, and counts its products with `H` in the slot `hessian_products`."""
 
     inner: Inner = Field((), description="Turns the update into the right-hand side.")

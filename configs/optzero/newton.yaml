@@ -1,0 +1,6 @@
+# Newton's method with the whole Hessian and a line search, for a smooth, full-batch loss of up to
+# a few thousand variables. It needs a closure, and is not meant for minibatches.
+_target_: optzero.Optimizer
+lr: 1.0
+weight_decay: 0.0
+chain: [L2Penalty, Newton, StrongWolfe]

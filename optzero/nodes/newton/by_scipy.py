@@ -1,0 +1,112 @@
+"""Newton's equations, solved by SciPy."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from pydantic import Field, ValidationInfo, field_validator
+from torch import Tensor
+
+from optzero.core.curvature import Curvature
+from optzero.core.errors import require, warn
+from optzero.core.node import label
+from optzero.core.registry import register
+from optzero.core.slots import zeros
+from optzero.core.state import State
+from optzero.nodes.newton.system import NewtonSystem
+
+Method = Literal[
+    "bicg", "bicgstab", "cg", "cgs", "gcrotmk", "gmres", "lgmres", "minres", "qmr", "tfqmr"
+]
+
+
+@register
+class ScipyNewtonCG(NewtonSystem):
+    """Solves `H x = u` by a solver of `scipy.sparse.linalg` (Virtanen et al., 2020).
+
+    SciPy works in float64 on the host, and the products stay on the parameters' device. After a
+    breakdown the result is zero, with a warning. Needs the `lab` extra.
+    """
+
+    solver: Method = Field("gcrotmk", description="The name of SciPy's function.")
+    warm_start: bool = Field(False, description="Starts from the last solution.")
+    kwargs: dict[str, Any] = Field({}, description="Its keywords, such as rtol and maxiter.")
+    shorthand = "solver"
+    slots = {**NewtonSystem.slots, "solution": zeros}
+    example = {"lr": 1.0, "chain": ["ScipyNewtonCG", "StrongWolfe"]}
+
+    @field_validator("kwargs")
+    @classmethod
+    def _tried(cls, kwargs: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        """SciPy is the judge of its own keywords: it solves one equation with them."""
+        if not kwargs or "solver" not in info.data:
+            return kwargs
+        kwargs = {name: _number(value) for name, value in kwargs.items()}
+        solver, one = info.data["solver"], torch.ones(1, dtype=torch.float64)
+        plain = {name: value for name, value in kwargs.items() if name not in _SIZED}
+        try:
+            _solved(solver, torch.clone, one, 0 * one, plain)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"SciPy refuses these: {error}. See scipy.sparse.linalg.{solver} for its keywords."
+            ) from None
+        return kwargs
+
+    def solve(self, hessian: Curvature, target: Tensor, state: State) -> Tensor:
+        scale = float(target.abs().max())  # SciPy's tests for a breakdown are absolute.
+        kwargs = self.kwargs | {k: v / scale for k, v in self.kwargs.items() if k == "atol"}
+        start = state.solution / scale
+        solution, code = _solved(self.solver, hessian.__matmul__, target / scale, start, kwargs)
+        solution *= scale
+        if code < 0 or not solution.isfinite().all() or not solution.any():
+            warn(
+                f"{label(self)}: SciPy's {self.solver} broke down, so no step is taken. The "
+                "Hessian may be singular or not finite. Try solver: minres, or NewtonCG."
+            )
+            state.report("breakdown")
+            solution = torch.zeros_like(target)
+        else:
+            state.report("max_iterations" if code else "converged")
+        if self.warm_start:
+            state.solution = solution
+        return solution
+
+
+_SIZED = ("M", "M1", "M2", "callback")
+"""Keywords that belong to the real system, and cannot be tried on another."""
+
+
+def _number(value: Any) -> Any:
+    """PyYAML reads 1e-8 as text."""
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+def _solved(
+    solver: str,
+    product: Callable[[Tensor], Tensor],
+    target: Tensor,
+    start: Tensor,
+    kwargs: dict[str, Any],
+) -> tuple[Tensor, int]:
+    """SciPy's solution and its code: 0 for success, negative for a breakdown."""
+    linalg, numpy = require("scipy.sparse.linalg", "lab"), require("numpy", "lab")
+
+    def on_host(vector: Tensor) -> Any:
+        return vector.to("cpu", torch.float64, copy=True).numpy()
+
+    def matvec(vector: Any) -> Any:
+        image = product(torch.tensor(vector).reshape(-1).to(target))
+        if not image.isfinite().all():
+            raise FloatingPointError  # Some solvers would go on to their last iteration.
+        return on_host(image)
+
+    operator = linalg.LinearOperator((len(target),) * 2, matvec, matvec, dtype=numpy.float64)
+    try:
+        with numpy.errstate(all="ignore"):
+            x, code = getattr(linalg, solver)(operator, on_host(target), on_host(start), **kwargs)
+    except FloatingPointError:
+        return torch.zeros_like(target), -1
+    return torch.tensor(x).to(target), code

@@ -1,0 +1,63 @@
+"""Newton's method with the whole Hessian."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from optzero.core.curvature import Curvature
+from optzero.core.fields import NonNegative
+from optzero.core.kinds import Dense
+from optzero.core.node import Trait
+from optzero.core.registry import register
+from optzero.core.slots import Slot
+from optzero.core.state import State
+from optzero.linalg.quadratic import solve_definite
+from optzero.nodes.newton.system import NewtonSystem
+
+
+@register
+class Newton(NewtonSystem, Dense):
+    """`(H + reg*I)⁻¹ u`, by Cholesky where the matrix is positive, and else by eigenvalues.
+
+    Negative ones count by their magnitude, so that the result leads downhill (Nocedal and Wright,
+    2006, section 3.4). The part of `u` in which there is no curvature is left as it is.
+    """
+
+    reg: NonNegative = Field(0.0, description="Added to the Hessian's diagonal.")
+    indefinite: Literal["flip", "keep"] = Field(
+        "flip", description="Negative eigenvalues: `keep` heads for saddles and maxima too."
+    )
+    traits = Trait.HESSIAN | Trait.OFFERS_CURVATURE
+    alternative = "NewtonCG"
+    solving_fields = ("indefinite",)
+    example = {"lr": 1.0, "chain": ["Newton", "StrongWolfe"]}
+
+    def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
+        self.check_fits(shape[0], shape[0])
+        return self.slots
+
+    def curvature(self, state: State) -> Curvature:
+        self.warn_unused(state)
+        return self._formed(self.hessian(state.objective), state)
+
+    def solve(self, hessian: Curvature, target: Tensor, state: State) -> Tensor:
+        curvature = self._formed(hessian, state)
+        hessian.products = 0  # Counted as the matrix's columns, however it was formed.
+        solution = solve_definite(curvature.matrix, target)
+        if solution is not None and solution.isfinite().all():
+            state.report("converged")
+            return solution
+        model = curvature.quadratic(target)
+        if model is None:
+            state.report("non_finite_curvature")
+            return target.clone()
+        state.report("negative_curvature" if (model.values < 0).any() else "singular")
+        return model.newton(flip=self.indefinite == "flip")
+
+    def _formed(self, hessian: Curvature, state: State) -> Curvature:
+        matrix = hessian.matrix
+        state.hessian_products += len(matrix)
+        return Curvature.of(torch.diagonal_scatter(matrix, matrix.diagonal() + self.reg))

@@ -1,0 +1,112 @@
+"""Newton's method applied to its own step."""
+
+import math
+from collections.abc import Mapping
+from functools import reduce
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from optzero.core.curvature import Curvature
+from optzero.core.fields import Epsilon, Function, SearchRange
+from optzero.core.kinds import Dense
+from optzero.core.node import Trait, label
+from optzero.core.objective import lacks_double_backward
+from optzero.core.registry import register
+from optzero.core.slots import Slot, number
+from optzero.core.state import State
+from optzero.core.trace import NoGraph
+from optzero.nodes.newton.system import SolvesOrOffers
+
+
+@register
+class NewtonNewton(SolvesOrOffers, Dense):
+    """Solves `H x = g`, then `J x' = x` with `J` the Jacobian of `x(p)`, for `order - 1` solves.
+
+    It seeks a root of Newton's step, and so converges quickly also where the Hessian vanishes at
+    the minimum (Schröder, 1870). The right-hand side is the gradient, whatever the update. A
+    singular system is solved by least squares. Its curvature is the product of its matrices.
+    """
+
+    reg: Epsilon = Field(1e-6, description="Added to each matrix's diagonal.")
+    order: Annotated[int, SearchRange(2, 4)] = Field(
+        3, ge=2, description="The highest derivative used. 2 is Newton's method."
+    )
+    search_negative: bool = Field(
+        False,
+        description="If the last matrix is symmetric with negative eigenvalues, gives the mean of "
+        "`abs(λ)*q` over their pairs, each signed along the right-hand side.",
+    )
+    vectorize: bool = Field(True, description="Forms a matrix in one batched backward pass.")
+    eigval_fn: Function | None = Field(
+        None, description="Maps the last matrix's eigenvalues; singular values if not symmetric."
+    )
+    traits = Trait.HESSIAN | Trait.OFFERS_CURVATURE
+    slots = {"hessian_products": number(0)}
+    alternative = "NewtonCG"
+    solving_fields = ("search_negative", "eigval_fn")
+    example = {"lr": 1.0, "chain": ["NewtonNewton", "StrongWolfe"]}
+    exempt = {"vectorize": "It trades memory for speed, and leaves the result as it is."}
+
+    def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
+        self.check_fits(shape[0], shape[0])
+        return self.slots
+
+    def curvature(self, state: State) -> Curvature:
+        self.warn_unused(state)
+        return Curvature.of(reduce(torch.matmul, self._systems(state)[0]))
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        matrices, target = self._systems(state)
+        if all(tensor.isfinite().all() for tensor in (matrices[-1], target)):
+            solution, reason = self._last(matrices[-1], target)
+            if solution.isfinite().all():
+                state.report(reason)
+                return solution
+        state.report("non_finite")
+        return torch.zeros_like(update)
+
+    def _systems(self, state: State) -> tuple[list[Tensor], Tensor]:
+        """Every matrix, and the right-hand side of the last."""
+        matrices = []
+        try:
+            traced = state.objective.traced
+            x, shift = traced.gradient, self.reg * torch.ones_like(state.grad).diag()
+            with torch.enable_grad():
+                for later in reversed(range(self.order - 1)):
+                    matrix = traced.trace.jacobian(x, self.vectorize, later > 0) + shift
+                    matrices.append(matrix.detach())
+                    x = _solved(matrix, x) if later else x
+        except RuntimeError as error:
+            if not (isinstance(error, NoGraph) or lacks_double_backward(error)):
+                raise
+            raise NoGraph(
+                f"{label(self)} needs exact derivatives of order {self.order}, but {error}. "
+                "Use Newton or NewtonCG, which can work from differences of gradients."
+            ) from error
+        state.hessian_products += len(matrices) * len(x)
+        return matrices, x.detach()
+
+    def _last(self, matrix: Tensor, target: Tensor) -> tuple[Tensor, str]:
+        tolerance = math.sqrt(torch.finfo(matrix.dtype).eps) * matrix.abs().max()
+        symmetric = (matrix - matrix.T).abs().max() <= tolerance
+        if not (self.eigval_fn or (symmetric and self.search_negative)):
+            return _solved(matrix, target), "converged"
+        if symmetric:
+            values, left = torch.linalg.eigh(matrix)
+            right = left.T
+        else:
+            left, values, right = torch.linalg.svd(matrix)
+        values, along = self.eigval_fn(values) if self.eigval_fn else values, target @ left
+        if symmetric and self.search_negative and (values < 0).any():
+            signed = values.abs().where(along >= 0, -values.abs())
+            return (left * signed)[:, values < 0].mean(dim=1), "negative_curvature"
+        return (along / values).where(values != 0, 0) @ right, "converged"
+
+
+def _solved(matrix: Tensor, target: Tensor) -> Tensor:
+    """By LU, since a matrix that is symmetric here need not have symmetric derivatives."""
+    solution, failed = torch.linalg.solve_ex(matrix, target)
+    return torch.linalg.pinv(matrix) @ target if failed and matrix.isfinite().all() else solution

@@ -1,0 +1,131 @@
+"""What all trust regions share: trying a step, judging it, and adapting the radius."""
+
+import math
+from collections.abc import Callable
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from optzero.core.curvature import Curvature
+from optzero.core.fields import Count, Positive, SearchRange
+from optzero.core.kinds import Search
+from optzero.core.node import Trait
+from optzero.core.objective import Objective
+from optzero.core.slots import number
+from optzero.core.state import State
+from optzero.linalg.krylov import length
+
+Subproblem = Callable[[float], tuple[Tensor, float, float]]
+"""From a radius to a step, the decrease that the model predicts, and the step's length."""
+
+
+class TrustRegion(Search):
+    """Nocedal and Wright, 2006, algorithm 4.1, repeated within one step until a trial is accepted.
+
+    The slot `trusted` holds the radius for the next step, before `lr` multiplies it.
+    """
+
+    radius: Positive | None = Field(
+        None, description="The first radius; `lr` multiplies it. Null: `max(‖p‖, 1)`."
+    )
+    max_radius: Positive | None = Field(None, description="The largest radius. Null: no limit.")
+    eta: Annotated[float, SearchRange(1e-4, 0.2, log=True)] = Field(
+        1e-4, ge=0, lt=1, description="The share of the predicted decrease that a step must reach."
+    )
+    shrink: Annotated[float, SearchRange(0.1, 0.7)] = Field(
+        0.25, gt=0, lt=1, description="Factor on the radius below 1/4 of the predicted decrease."
+    )
+    grow: Annotated[float, SearchRange(1.5, 4)] = Field(
+        2.0, ge=1, description="Factor on the radius above 3/4 of the predicted decrease."
+    )
+    max_evals: Count = Field(30, description="Most trial points in one step.")
+    shorthand = "radius"
+    traits = Search.traits | Trait.USES_CURVATURE
+    slots = {"trusted": number(0.0), "hessian_products": number(0)}
+
+    def subproblem(self, curvature: Curvature, gradient: Tensor, state: State) -> Subproblem | None:
+        """None if the curvature is not finite."""
+        raise NotImplementedError
+
+    def measure(self, vector: Tensor, state: State) -> float:
+        """The norm in which the radius is meant."""
+        return length(vector)
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        curvature = state.curvature
+        if not (math.isfinite(state.objective.value) and update.isfinite().all()):
+            step, reason = None, "non_finite"
+        elif state.lr == 0:
+            step, reason = None, "no_step"
+        else:
+            before = curvature.products
+            solve = self.subproblem(curvature, update, state) or steepest(update)
+            step, reason = self._search(solve, state)
+            state.hessian_products += curvature.products - before
+        state.report(reason)
+        return torch.zeros_like(update) if step is None else step
+
+    def _search(self, solve: Subproblem, state: State) -> tuple[Tensor | None, str]:
+        here = state.objective
+        eps = max(torch.finfo(tensor.dtype).eps for tensor in (here.loss, here.gradient))
+        noise = 10 * eps * abs(here.value)
+        limit = (self.max_radius or math.inf) * state.lr
+        radius = state.trusted or self.radius or max(self.measure(here.point, state), 1.0)
+        radius = min(radius * state.lr, limit)
+        step, predicted, size = solve(radius)
+
+        # A radius too small for the loss to show a difference could never earn its growth.
+        while radius < limit and 0 < predicted <= max(noise, _resolution(here, eps)):
+            wider = solve(min(10 * radius, limit))
+            if not wider[1] > 2 * predicted:
+                break
+            radius, (step, predicted, size) = min(10 * radius, limit), wider
+
+        for attempt in range(self.max_evals):
+            if attempt:
+                step, predicted, size = solve(radius)
+            if predicted <= 0 or torch.equal(here.point - step, here.point):
+                return None, "rounding" if here.gradient.any() else "stationary"
+            ratio = -math.inf
+            if math.isfinite(predicted) and step.isfinite().all():
+                trial = here.moved(step)
+                if predicted <= noise:
+                    improved = _improves(trial, here, noise)
+                    return (step, "accepted") if improved else (None, "rounding")
+                if math.isfinite(trial.value):
+                    ratio = (here.value - trial.value) / predicted
+            accepted = ratio > self.eta and bool(trial.gradient.isfinite().all())
+            if not accepted or ratio < 0.25:
+                radius = self.shrink * (size if 0 < size < radius else radius)
+            elif ratio > 0.75:
+                radius = max(radius, min(self.grow * size, limit))
+            state.trusted = radius / state.lr
+            if accepted:
+                return step, "accepted"
+            if radius == 0:
+                return None, "rounding"
+        return None, "max_evals"
+
+
+def steepest(gradient: Tensor) -> Subproblem:
+    """The subproblem of a model with no curvature."""
+    slope = length(gradient)
+    unit = gradient / (slope or 1)
+    return lambda radius: (unit * radius, slope * radius, radius)
+
+
+def predicted_decrease(curvature: Curvature, gradient: Tensor, step: Tensor) -> float:
+    return float(step.double() @ (gradient - curvature @ step / 2).double())
+
+
+def _resolution(here: Objective, eps: float) -> float:
+    """How much the loss changes when the parameters are rounded."""
+    return eps * float(here.gradient.abs() @ here.point.abs())
+
+
+def _improves(trial: Objective, here: Objective, noise: float) -> bool:
+    """Judges a step whose effect on the loss is lost in rounding: the gradient must shrink."""
+    level = math.isfinite(trial.value) and trial.value <= here.value + noise
+    return level and length(trial.gradient) < 0.9 * length(here.gradient)
