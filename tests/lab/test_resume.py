@@ -9,7 +9,7 @@ from optzero.lab.report.runs import survey
 RUN = [
     "task._target_=tests.lab.own_tasks.Regression",
     "task.stop_at=7",
-    "optimizer=shampoo",
+    "optimizer=adamw",
     "steps=14",
     "eval_every=4",
     "schedule=cosine",
@@ -23,6 +23,7 @@ def assert_same(metrics, weights):
         torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
         histories = [[p | {"seconds": 0} for p in metrics(f)["history"]] for f in (first, second)]
         assert histories[0] == histories[1]
+        assert metrics(first)["status"] == "finished"
 
     return check
 
