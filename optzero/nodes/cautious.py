@@ -89,7 +89,7 @@ class IntermoduleCautious(_Masking, _TwoChains):
 
     example = {
         "lr": 0.01,
-        "chain": [{"IntermoduleCautious": {"main": "Adam", "compare": "Rprop", "normalize": True}}],
+        "chain": [{"IntermoduleCautious": {"main": "Adam", "compare": "NAG", "normalize": True}}],
     }
 
     def apply(self, update: Tensor, state: State) -> Tensor:

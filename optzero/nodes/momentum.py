@@ -69,6 +69,7 @@ class HeavyBall(EMA):
 
     lerp: _Lerp = False
     ema_init: _Start = "update"
+    exempt = {"debiased": "It is valid only with both `lerp` and `ema_init` set as in EMA."}
 
 
 @register
