@@ -81,8 +81,10 @@ class State:
         """
         return _unpacked(self._reduce("sum", tensors, tensorwise))
 
-    def mean(self, *tensors: Tensor, tensorwise: bool = False) -> Any:
+    def _mean(self, *tensors: Tensor, tensorwise: bool = False) -> Any:
         return _unpacked(self._reduce("mean", tensors, tensorwise))
+
+    mean: Any = _mean  # Untyped, since a slot of this name, as in Adam, takes its place.
 
     def max(self, *tensors: Tensor, tensorwise: bool = False) -> Any:
         return _unpacked(self._reduce("max", tensors, tensorwise))
