@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from optzero.config.document import Findings, Given
 from optzero.core.errors import shown, suggest
-from optzero.core.node import Node
+from optzero.core.node import Node, child_fields
 from optzero.core.registry import registry
 
 LABEL = r"[^\W\d][\w-]*"
@@ -90,6 +90,15 @@ def _named_type(label: str, name: Given, findings: Findings) -> type[Node] | Non
 def fields_in(node: type[Node], body: Given, findings: Findings) -> dict[str, Given]:
     """The fields that a mapping of settings sets, or that a bare value sets as the shorthand."""
     if isinstance(body.value, dict):
+        name = next(iter(body.value), "")
+        is_entry = len(body.value) == 1 and name not in node.model_fields and name in registry
+        if is_entry and node.shorthand is not None and node.shorthand in child_fields(node):
+            findings.refuse(
+                body,
+                f"a mapping here holds the fields of {node.__name__}, and {name} is a node. "
+                f"Put it in brackets: [{{{name}: ...}}].",
+            )
+            return {node.shorthand: body}
         return dict(body.items())
     if body.value is None:
         return {}

@@ -127,7 +127,7 @@ class Projection(Node):
         False, description="Whether the chain sees the parameters, and so the whole objective."
     )
     project_grad: bool = Field(False, description="Whether the chain sees the gradient.")
-    shorthand = "modules"
+    shorthand: ClassVar[str | None] = "modules"
     exempt = dict.fromkeys(
         ("project_update", "project_params", "project_grad"),
         "It decides what the chain inside may read, which matters only to some chains.",

@@ -23,6 +23,8 @@ def _size(shapes: list[Shape]) -> int:
 
 def _poured(tensors: list[Tensor], shapes: list[Shape]) -> list[Tensor]:
     """The same entries in order, in other shapes: padded with zeros, or cut short, to fit."""
+    if [tensor.shape for tensor in tensors] == shapes:
+        return tensors
     flat = torch.cat([x.reshape(-1) for x in tensors]) if tensors[1:] else tensors[0].reshape(-1)
     if missing := _size(shapes) - len(flat):
         flat = pad(flat, (0, missing))

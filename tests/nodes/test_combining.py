@@ -4,7 +4,7 @@ import torch
 
 import optzero
 from optzero import nodes as n
-from tests.nodes.steps import G, P, close, on_vector, steps, steps_of
+from tests.nodes.pinned import G, P, close, on_vector, steps, steps_of
 
 SIGN, EXP, ABS = np.sign(G), np.exp(G), abs(G)
 
@@ -80,6 +80,7 @@ def test_adam_from_its_parts():
         ({"Mul": True}, "boolean"),
         ({"Mul": []}, "one or more chains"),
         ({"Div": ["Sign", "Abs", "Sqrt"]}, "one or two operands, not 3.*brackets"),
+        ({"Div": {"Fill": 2}}, r"Fill is a node. Put it in brackets: \[{Fill: ...}\].$"),
         ({"Div": 0}, "cannot be 0"),
         ({"WeightedSum": {"inputs": ["Sign", 1], "weights": [1]}}, "each of 2 inputs, not 1"),
         ({"WeightedMean": {"inputs": ["Abs"] * 3, "weights": [0.1, 0.2, -0.3]}}, "sum to 0"),

@@ -9,7 +9,7 @@ import torch
 
 import optzero
 from optzero import nodes as n
-from tests.nodes.steps import P, steps, steps_of
+from tests.nodes.pinned import P, steps, steps_of
 
 tz = pytest.importorskip("torchzero")
 

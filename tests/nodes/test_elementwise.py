@@ -5,7 +5,7 @@ import torch
 import optzero
 from optzero import nodes as n
 from optzero.core.functions import ELEMENTWISE
-from tests.nodes.steps import SHAPES, G, P, close, each_tensor, norm, on_vector, steps
+from tests.nodes.pinned import SHAPES, G, P, close, each_tensor, norm, on_vector, steps
 
 
 def spread(rows):

@@ -8,7 +8,7 @@ import torch
 
 import optzero
 from optzero import nodes as n
-from tests.nodes.steps import LOSS, G, P, close, each_tensor, norm, on_vector, steps
+from tests.nodes.pinned import LOSS, G, P, close, each_tensor, norm, on_vector, steps
 
 E = np.exp(G) - 1.2  # What `SHIFTED` makes of the gradient: other sizes, and some other signs.
 SHIFTED = ("Exp", {"Sub": 1.2})

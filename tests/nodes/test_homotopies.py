@@ -5,7 +5,7 @@ import optzero
 from optzero import nodes as n
 from optzero.core.kinds import WholeVector
 from optzero.core.node import Trait
-from tests.nodes.steps import G, close, steps
+from tests.nodes.pinned import G, close, steps
 
 START = torch.tensor([-1.2, 1.0], dtype=torch.float64)
 V = torch.tensor([0.3, -0.7], dtype=torch.float64)

@@ -4,7 +4,8 @@ import torch
 
 import optzero
 from optzero import nodes as n
-from tests.nodes.steps import G, P, close, each_tensor, flat, norm, steps, tensors
+from tests.nodes.pinned import SHAPES, G, P, close, each_tensor, norm, steps
+from tests.nodes.streams import flat, split
 
 REARRANGEMENTS = [
     ("VectorProjection", {}),
@@ -70,7 +71,7 @@ def test_what_is_not_projected_is_refused(inner, flag):
 
 @pytest.mark.parametrize(("name", "settings"), REARRANGEMENTS)
 def test_newton_inside_solves_a_quadratic(name, settings):
-    params = [tensor.requires_grad_() for tensor in tensors(P)]
+    params = [tensor.requires_grad_() for tensor in split(P, SHAPES)]
     hessian, minimum = torch.tensor(G.T @ G + np.eye(11)), torch.tensor(G[0])
 
     def closure():
@@ -103,7 +104,7 @@ def test_a_zero_tensor_stays_zero(inner):
 
 
 def test_newton_on_the_norms_finds_the_best_length_for_each_tensor():
-    params = [tensor.requires_grad_() for tensor in tensors(P)]
+    params = [tensor.requires_grad_() for tensor in split(P, SHAPES)]
     hessian = G.T @ G + np.eye(11)
 
     def closure():

@@ -4,7 +4,7 @@ import torch
 
 import optzero
 from optzero import nodes as n
-from tests.nodes.steps import G, close, norm, on_vector, steps, steps_of
+from tests.nodes.pinned import G, close, norm, on_vector, steps, steps_of
 
 MATRIX = np.arange(11) < 6
 FILLS = [{"Fill": 1}, {"Fill": 2}, {"Fill": 3}]

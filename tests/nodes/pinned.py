@@ -1,9 +1,10 @@
-"""Feeds chosen gradients to a chain, and reads the steps that it takes."""
+"""Reads a chain's steps for chosen gradients, with the parameters and the loss held fixed."""
 
 import numpy as np
 import torch
 
 import optzero
+from tests.nodes.streams import flat, split
 
 SHAPES = [(2, 3), (4,), ()]
 CUTS = [6, 10]
@@ -15,29 +16,20 @@ P = _random.normal(size=11)
 LOSS = -2.5
 
 
-def tensors(vector, shapes=SHAPES):
-    pieces = torch.tensor(vector, dtype=torch.float64).split([int(np.prod(s)) for s in shapes])
-    return [piece.view(shape).clone() for piece, shape in zip(pieces, shapes, strict=True)]
-
-
-def flat(params):
-    return torch.cat([param.detach().reshape(-1) for param in params]).numpy()
-
-
 def steps_of(make, grads=G, start=P, loss=LOSS, shapes=SHAPES):
     """One row per step. Each begins at `start`, so one step's fault does not reach the next."""
-    params = [tensor.requires_grad_() for tensor in tensors(start, shapes)]
+    params = [tensor.requires_grad_() for tensor in split(start, shapes)]
     optimizer, rows = make(params), []
     for row in grads:
 
         def closure(backward=True, row=row):
-            for param, grad in zip(params, tensors(row, shapes), strict=True):
+            for param, grad in zip(params, split(row, shapes), strict=True):
                 param.grad = grad
             return torch.tensor(loss, dtype=torch.float64)
 
         optimizer.step(closure)
         rows.append(np.asarray(start) - flat(params))
-        for param, value in zip(params, tensors(start, shapes), strict=True):
+        for param, value in zip(params, split(start, shapes), strict=True):
             param.data.copy_(value)
     return np.array(rows)
 
