@@ -1,11 +1,13 @@
 """The top-level keys of a config that hold plain values."""
 
 from dataclasses import replace
+from inspect import signature
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import BeforeValidator, Field, field_validator
 
-from optzero.config.document import Findings, Given, dotted
+from optzero.config.document import Findings, Given, dotted, overrides_removing
 from optzero.core.errors import ConfigError, shown, suggest
 from optzero.core.registry import registry
 from optzero.core.validation import Settings
@@ -76,12 +78,24 @@ def check_keys(keys: dict[str, Given], findings: Findings) -> None:
             if given.value not in (False, None):
                 findings.refuse(given, f"only false is accepted. {IGNORED_IF_FALSE[name]}")
         elif name not in known and name not in IGNORED:
-            findings.refuse(given, f"a config has no such key.{_hint(name, known)}")
+            findings.refuse(given, f"a config has no such key.{_hint(name, known)}{_stale(given)}")
+
+
+def _stale(given: Given) -> str:
+    """Hydra merges a preset over the host's optimizer, whose own keys stay behind."""
+    name = given.path[-1]
+    peers = [peer for peer in vars(torch.optim).values() if isinstance(peer, type)]
+    torch_takes_it = any(name in signature(peer).parameters for peer in peers)
+    if name == "params" or given.document.file or not (torch_takes_it or given.document.adrift):
+        return ""
+    return f" If another optimizer's config left it behind, remove it{overrides_removing(given)}."
 
 
 def _hint(name: str, known: tuple[str, ...]) -> str:
     if name == "defaults":
         return " Only Hydra composes a defaults list. To start from a shipped config, use `preset`."
+    if name == "params":
+        return " A Spec is already a factory: set `_partial_` to false, and call it with params."
     if name in registry:
         return f" A node's settings go under nodes.{name}."
     if any(name in node.model_fields for node in registry.values()):
