@@ -11,7 +11,7 @@ import hydra.utils
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import InstantiationException
-from hydra.utils import get_original_cwd, instantiate
+from hydra.utils import get_object, get_original_cwd, instantiate
 from pydantic import ValidationError
 from torch import nn
 
@@ -123,6 +123,10 @@ def _under_optimizer(error: ConfigError) -> ConfigError:
 def _targets(value: Any) -> Iterator[str]:
     if isinstance(value, dict) and "_target_" in value:
         yield str(value["_target_"])
+        # Hydra also checks the name under which a re-exported class was defined.
+        found = get_object(str(value["_target_"]))
+        if hasattr(found, "__qualname__"):
+            yield f"{found.__module__}.{found.__qualname__}"
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _targets(item)
@@ -133,9 +137,9 @@ def _instantiate(key: str, config: dict[str, Any], *args: Any) -> Any:
     here = get_original_cwd() if HydraConfig.initialized() else os.getcwd()
     if here not in sys.path:
         sys.path.append(here)
-    # Running the code that a user names for a task or a peer is what they ask for.
-    trusted = {"_execution_whitelist_": list(_targets(config))} if HAS_WHITELIST else {}
     try:
+        # Running the code that a user names for a task or a peer is what they ask for.
+        trusted = {"_execution_whitelist_": list(_targets(config))} if HAS_WHITELIST else {}
         return instantiate(config, *args, _convert_="all", **trusted)
     except Exception as error:
         cause = error.__cause__ if isinstance(error, InstantiationException) else None

@@ -1,5 +1,6 @@
 """Makes presets and users' own files into options of Hydra's config groups."""
 
+import inspect
 import re
 import warnings
 from pathlib import Path
@@ -28,7 +29,7 @@ class Choices:
         self._files: dict[tuple[str, str], Path] = {}
         for name in preset_names():
             alias = {"defaults": [f"/optzero/{name}@_here_"]}
-            ConfigStore.instance().store(name, alias, group="optimizer", provider="optzero")
+            _store(name, alias, group="optimizer", provider="optzero")
 
     def translate(self, override: str) -> str:
         """The override as Hydra needs it: names for files, and `++` where optzero checks keys."""
@@ -49,9 +50,7 @@ class Choices:
         data = _read_optimizer(path) if group == "optimizer" else _read_mapping(path)
         # A task's file may be the task alone, or hold it under `task` beside its budget.
         whole = group == "sweep" or (group == "task" and "_target_" not in data)
-        ConfigStore.instance().store(
-            name, data, group=group, package="_global_" if whole else None, provider=str(path)
-        )
+        _store(name, data, group=group, package="_global_" if whole else None, provider=str(path))
         return name if re.fullmatch(r"[A-Za-z][\w-]*", name, re.ASCII) else f"'{name}'"
 
     def _name(self, group: str, path: Path) -> str:
@@ -67,6 +66,13 @@ class Choices:
 
 
 _NOT_NAMES = ("null", "true", "false", "inf", "nan")
+
+
+def _store(name: str, config: dict[str, Any], **options: Any) -> None:
+    store = ConfigStore.instance().store
+    if "replace" in inspect.signature(store).parameters:  # Hydra 1.4 must be told.
+        options["replace"] = True
+    store(name, config, **options)
 
 
 def _read_mapping(path: Path) -> dict[str, Any]:
