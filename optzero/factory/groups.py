@@ -35,6 +35,10 @@ def divided(
     group: Mapping[str, Any], infos: Mapping[Tensor, ParamInfo], blueprint: Blueprint
 ) -> list[dict[str, Any]]:
     """One host group as `param_groups`: what no rule matches first, then a group for each rule."""
+    for flag in ("amsgrad", "maximize", "capturable", "differentiable"):
+        if group.get(flag):
+            message = "optzero does not read this option of torch's. Say it with nodes instead."
+            raise ConfigError([Fault(("param_groups", flag), message)])
     rules = blueprint.groups
     parts: dict[int, list[Tensor]] = {} if group["params"] else {-1: []}
     for tensor in group["params"]:

@@ -91,7 +91,12 @@ def _with_roles(infos: dict[Tensor, ParamInfo]) -> dict[Tensor, ParamInfo]:
         return not info.modules and (tall or any(info.tensor is table for table in tables))
 
     heads = [info for info in matrices if any(map(_HEAD.search, info.names))]
-    heads = heads or (matrices[-1:] if len(matrices) > 1 else [])
+    embeddings = [info for info in matrices[:-1] if is_embedding(info)]
+    if not heads and len(matrices) > 1:
+        # Where the head is tied to an embedding, the last matrix is a hidden one of its width.
+        tied = any("Linear" in table.modules for table in embeddings)
+        widths = [table.tensor.shape[-1] for table in embeddings if not table.modules]
+        heads = [] if tied or len(matrices[-1].tensor) in widths else matrices[-1:]
 
     def role(info: ParamInfo) -> ParamRole:
         if info.tensor.ndim < 2:

@@ -82,8 +82,9 @@ class Cohort:
         lengths: Tensor | None = None,
     ) -> list[Tensor]:
         """One pass over a block. Unless it is the last, gives each tile's share of the measure."""
-        # Sizes 0 and 1 are outside what a kernel is traced for.
-        kernel = self._kernel(block, streams, totals, last) if compiled and block.size > 1 else None
+        # A kernel is not traced for sizes 0 and 1, nor to reduce over each parameter in a bucket.
+        compiled = compiled and block.size > 1 and lengths is None
+        kernel = self._kernel(block, streams, totals, last) if compiled else None
         shares: list[Tensor] = []
         for slots, pieces in block.tiles(streams, kernel is not None):
             if kernel is not None:
@@ -117,7 +118,7 @@ class Cohort:
     def _kernel(
         self, block: Block, streams: dict[str, Tensor], totals: Sequence[Tensor], last: bool
     ) -> kernels.Kernel | None:
-        key = (len(totals), len(streams), *[stream.dtype for stream in streams.values()])
+        key = (*[total.ndim for total in totals], *[stream.dtype for stream in streams.values()])
         if key not in self._kernels:
             tile = self._tile(block.slots, streams, totals)
             self._kernels[key] = kernels.kernel_for(self.links, tile, self._as_tensor(), last)

@@ -112,7 +112,7 @@ class Engine:
                 model.replicas = Ranks.of_mesh(next(p.sharding for p in self.params if p.sharding))
         known = None
         if self._tally.repeatable:
-            known, self._trials = self._trials.find(model.space.flatten(model.data)), Trials()
+            known = self._trials.take(model.space.flatten(model.data))
         trials = self._trials if self._tally.repeatable else None
         point = Point(Evaluator(model, self._tally, closure), trials)
         point.begin(known)

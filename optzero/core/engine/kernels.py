@@ -4,6 +4,7 @@ The pass is traced once on symbolic sizes and handed to Inductor, torch.compile'
 there directly leaves no guards to check at each call, and so nothing that could recompile.
 """
 
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -81,7 +82,7 @@ def kernel_for(links: Sequence[Link], tile: Tile, numbers: Tensor, last: bool) -
         tuple(map(constants, tile.nodes)),
         _shape_of(links),
         tuple(tile.streams),
-        tuple(tensor.dtype for tensor in tensors),
+        tuple((tensor.dtype, tensor.ndim) for tensor in tensors),
         (len(numbers), tile.dtype, last, tile.streams["update"].device, torch.get_num_threads()),
     )
     if key not in compiled:
@@ -105,10 +106,12 @@ def _compile(links: Sequence[Link], tile: Tile, inputs: list[Tensor], last: bool
             traced.finish(links)
             return ()
 
-    flat = range(1, len(inputs) - len(tile.totals))
+    flat = tensors_of(tile.slots, tile.streams, [])
     samples = [
-        tensor.new_empty(_TRACED_SIZE if index in flat and tensor.ndim else tensor.shape)
-        for index, tensor in enumerate(inputs)
+        inputs[0],
+        *(tensor.new_empty([_TRACED_SIZE] * tensor.ndim) for tensor in flat),
+        # A total has an entry for each quantity; in a bucket, perhaps for each element too.
+        *(t.new_empty([len(t), _TRACED_SIZE][: t.ndim]) for t in tile.totals),
     ]
     try:
         graph = make_fx(one_pass, tracing_mode="symbolic")(
@@ -128,7 +131,8 @@ def _compile(links: Sequence[Link], tile: Tile, inputs: list[Tensor], last: bool
     # Without this option, Inductor would skip the rounding whose error `subtract` keeps.
     options = {"emulate_precision_casts": "rounding" in tile.streams, "size_asserts": False}
     try:
-        with tracing(TracingContext(fakes[0].fake_mode)):
+        with tracing(TracingContext(fakes[0].fake_mode)), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Torch's notes on its own internals.
             return Kernel(prepare, inductor(graph, fakes, options))
     except Exception as error:
         if "compiler" in str(error).lower() or "triton" in type(error).__name__.lower():

@@ -59,10 +59,11 @@ class Param:
         return math.prod(self.shape)
 
     def image(self, shape: tuple[int, ...], prefix: str) -> "Param":
-        """A parameter in a projection of this one."""
+        """A parameter in a projection of this one. It is whole on every rank."""
         stand_in = torch.empty(shape, dtype=self.dtype, device="meta")
         info = replace(self.info, tensor=stand_in)
-        return replace(self, info=info, shape=shape, prefix=self.prefix + prefix)
+        sharding = self.sharding and self.sharding.replicated()
+        return replace(self, info=info, shape=shape, prefix=self.prefix + prefix, sharding=sharding)
 
 
 def joined(params: Sequence[Param], anchor: Tensor) -> Param:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -217,7 +217,7 @@ class Point(Objective):
         model = self._model
         pairs = zip(model.leaves, self.active, strict=True)
         leaves = [leaf if active and leaf.requires_grad else None for leaf, active in pairs]
-        trace = Trace(leaves, self.space, around=lambda: self._evaluator.placed(self._values))
+        trace = Trace(leaves, self.space, around=partial(self._evaluator.placed, self._values))
         return (
             trace
             if model.replicas.size == 1

@@ -32,7 +32,7 @@ class Solver:
         while True:
             yield objective
             point = objective.point - objective.space.flatten(self._stage(Flow(objective)).updates)
-            objective = trials.find(point) or _Formula(function, point, objective.space, trials)
+            objective = trials.take(point) or _Formula(function, point, objective.space, trials)
 
 
 class _Formula(Objective):

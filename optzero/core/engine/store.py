@@ -90,7 +90,8 @@ class Store:
         """Drops the shared state of a node and of all its children."""
         entries = self.state[self.anchor]
         keys = [key for key in entries if key.startswith(f"{SHARED}{path}.")]
-        if any(key.endswith(".step") and entries[key].any() for key in keys):
+        counts = [key for key in keys if key.endswith(".step")]
+        if len(counts) < len(keys) and any(entries[key].any() for key in counts):
             warn(reason)
         for key in keys:
             del entries[key]

@@ -74,7 +74,7 @@ class Stretch(Stage):
                     streams = self._streams(block, sources, loss, last=False)
                     given = self._spread(block, known)
                     shares.append(
-                        cohort.run(block, streams, given, self._compiles(block), False, lengths)
+                        cohort.run(block, streams, given, self.context.compiled, False, lengths)
                     )
                 else:
                     shares.append([nothing(measure, block)])
@@ -87,7 +87,7 @@ class Stretch(Stage):
             streams = self._streams(block, sources, loss, last=True)
             if block.size:
                 given = self._spread(block, known) if self._tensorwise else known
-                cohort.run(block, streams, given, self._compiles(block), True)
+                cohort.run(block, streams, given, self.context.compiled, True)
             if self.final:
                 block.scatter(streams["param"], flow.objective.params)
             else:
@@ -230,10 +230,6 @@ class Stretch(Stage):
         if last and block.rounding is not None:
             streams["rounding"] = block.rounding
         return streams
-
-    def _compiles(self, block: Block) -> bool:
-        """Kernels reduce over their whole input, so not over each parameter in a bucket."""
-        return self.context.compiled and not (self._tensorwise and len(block.members) > 1)
 
     @staticmethod
     def _spread(block: Block, totals: list[Tensor]) -> list[Tensor]:
