@@ -48,5 +48,4 @@ def _sizes_steps(node: Node) -> bool:
         return True
     if branches(node):
         return not any(map(needs_lr, branches(node)))
-    # A node that does its job with `lr` at 1 chooses the size itself.
-    return node.example.get("lr", 1) == 1 and len(node.example.get("chain", ())) == 1
+    return node.has(Trait.SIZES_STEPS)

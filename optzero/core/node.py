@@ -30,6 +30,7 @@ class Trait(Flag):
     ESTIMATES = _ESTIMATES | PROBES  # Makes its own gradient, so no backward pass is needed.
     USES_LR = auto()  # Applies `lr`, so its route gets no LR.
     ENCLOSES_LR = auto()  # Its branch must give finished steps, so LR goes inside it.
+    SIZES_STEPS = auto()  # Chooses the size of its steps, so that `lr` may be left at 1.
     OFFERS_CURVATURE = auto()
     USES_CURVATURE = auto()
     RANDOM = auto()

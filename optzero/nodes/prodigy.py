@@ -44,7 +44,7 @@ class Prodigy(WholeVector):
     )
     shorthand = "then"
     words = {"betas": ("beta1", "beta2"), "eps": "eps"}
-    traits = Trait.USES_LR
+    traits = Trait.USES_LR | Trait.SIZES_STEPS
     slots = {
         "mean": zeros,
         "mean_square": zeros,

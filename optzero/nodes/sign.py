@@ -66,7 +66,7 @@ class Rprop(_AdaptiveSizes):
     """
 
     backtrack: bool = Field(True, description="Whether a flip undoes the last update.")
-    traits = Trait.IGNORES_SCALE
+    traits = Trait.IGNORES_SCALE | Trait.SIZES_STEPS
 
     def apply(self, update: Tensor, state: State) -> Tensor:
         sign = update.sign()

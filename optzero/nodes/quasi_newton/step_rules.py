@@ -29,6 +29,7 @@ class BarzilaiBorwein(Secant):
     )
     shorthand = "formula"
     slots = {**Secant.slots, "size": number(1.0)}
+    traits = Trait.WANTS_GRADIENT | Trait.SIZES_STEPS
     example = {"lr": 1.0, "chain": ["BarzilaiBorwein"]}
 
     def observe(self, update: Tensor, state: State) -> None:
@@ -56,7 +57,7 @@ class PolyakStepSize(WholeVector):
     max_size: Annotated[float, Field(gt=0), SearchRange(1e-2, 1e2, log=True)] | None = Field(
         None, description="Largest factor on the input. Set it unless the loss can reach `f_star`."
     )
-    traits = Trait.LOSS
+    traits = Trait.LOSS | Trait.SIZES_STEPS
     example = {"lr": 1.0, "chain": [{"PolyakStepSize": {"max_size": 0.5}}]}
 
     def apply(self, update: Tensor, state: State) -> Tensor:
