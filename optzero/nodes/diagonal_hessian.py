@@ -23,7 +23,7 @@ class AdaHessian(Pointwise):
     """
 
     diagonal: Inner = Field(
-        (RandomHvp(distribution="rademacher", zHz=True),),
+        (RandomHvp.model_validate({"distribution": "rademacher", "zHz": True}),),
         description="The chain that gives `D`. By default, Hutchinson's estimate at every step.",
     )
     beta1: Beta = Field(0.9, description="Decay of the mean.")

@@ -45,7 +45,7 @@ class VectorStage(NodeStage):
         update = objective.gradient if flow.rewritten is None else self.space.flatten(flow.updates)
         with self.opened(flow) as (node, state):
             for name, child in self._children.items():
-                if child_fields(type(node))[name].called:
+                if child_fields(type(self.site.node))[name].called:
                     vars(state)[name] = partial(self._transformed, flow, child)
                     continue
                 empty = getattr(node, name) == () and not isinstance(child, Solver)
