@@ -8,7 +8,7 @@ from pydantic import Field
 
 from optzero.core.fields import SearchRange
 from optzero.core.registry import register
-from optzero.nodes.line_search.line import Line, LineSearch, Outcome
+from optzero.nodes.line_search.line import Line, LineSearch, Outcome, is_finite
 
 
 @register
@@ -30,10 +30,10 @@ class Backtracking(LineSearch):
             trial = line.at(t, gradient=False)
             if torch.equal(trial.point, line.origin.point):
                 return lowest._replace(reason="rounding")
-            change = trial.value - line.origin.value if trial.point.isfinite().all() else math.nan
-            if -math.inf < change <= self.c1 * t * line.slope:
+            change = trial.value - line.origin.value if is_finite(trial) else math.inf
+            if change <= self.c1 * t * line.slope:
                 return Outcome("armijo", t, change)
-            if -math.inf < change < lowest.change:
+            if change < lowest.change:
                 lowest = Outcome("max_evals", t, change)
             t *= self.shrink
         return lowest._replace(untried=t)

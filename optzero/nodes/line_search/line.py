@@ -84,5 +84,10 @@ class LineSearch(Search):
         return min(t, state.resume_at / _largest(line.direction)) if state.resume_at else t
 
 
+def is_finite(trial: Objective) -> bool:
+    """A loss that levels off may be finite at parameters that are not."""
+    return math.isfinite(_largest(trial.point)) and math.isfinite(trial.value)
+
+
 def _largest(vector: Tensor) -> float:
     return float(vector.abs().max())

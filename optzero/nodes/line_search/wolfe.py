@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from optzero.core.fields import SearchRange
 from optzero.core.objective import Objective
 from optzero.core.registry import register
-from optzero.nodes.line_search.line import Line, LineSearch, Outcome
+from optzero.nodes.line_search.line import Line, LineSearch, Outcome, is_finite
 
 SHRINK = 0.66
 """The share of its width that a bracket may keep after two trials, before it is bisected."""
@@ -75,7 +75,7 @@ class StrongWolfe(LineSearch):
 
 def _sample(line: Line, t: float, trial: Objective) -> Sample:
     origin = line.origin
-    if not (trial.point.isfinite().all() and math.isfinite(trial.value)):
+    if not is_finite(trial):
         return Sample(t, math.inf, math.nan)
     change, slope = trial.value - origin.value, line.slope_at(trial)
     if not math.isfinite(slope):

@@ -19,7 +19,7 @@ from optzero.nodes.quasi_newton.secant import Secant, positive_curvature, rank_o
 
 
 class LimitedMemory(Secant):
-    """Pair number `k` lies in row `k % history_size` of the rings `s` and `y`."""
+    """Pair number `k` is `ring[k % history_size]`, whose two rows are `s` and `y`."""
 
     history_size: Annotated[int, SearchRange(3, 100, log=True)] = Field(
         10, ge=1, description="How many pairs of step and change in gradient are kept."
@@ -28,11 +28,11 @@ class LimitedMemory(Secant):
     traits = Trait.WANTS_GRADIENT | Trait.OFFERS_CURVATURE
 
     def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
-        ring = full(0.0, (self.history_size, *shape))
-        return {**self.slots, "s": ring, "y": ring, "gamma": number(1.0)}
+        ring = full(0.0, (self.history_size, 2, *shape))
+        return {**self.slots, "ring": ring, "gamma": number(1.0)}
 
     def rows(self, state: State) -> list[int]:
-        """The rows in use, oldest first."""
+        """The places of the ring that are in use, oldest first."""
         first = max(0, state.pairs - self.history_size)
         return [k % self.history_size for k in range(first, state.pairs)]
 
@@ -48,37 +48,39 @@ class LBFGS(LimitedMemory):
     example = {"lr": 1.0, "chain": ["LBFGS", "StrongWolfe"]}
 
     def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
-        # The products of the rings with each other and with the input, in the rings' order.
-        square, column = full(0.0, (self.history_size,) * 2), full(0.0, (self.history_size,))
-        return {**super().declare(shape), "sy": square, "yy": square, "su": column, "yu": column}
+        # In the ring's order: `R⁻¹`, with `R` the upper triangle of `SᵀY`; `YᵀY`; `Sᵀu` and `Yᵀu`.
+        square, tall = full(0.0, (self.history_size,) * 2), full(0.0, (self.history_size, 2))
+        return {**super().declare(shape), "r_inverse": square, "yy": square, "products": tall}
 
     def observe(self, update: Tensor, state: State) -> None:
-        used = min(state.pairs, self.history_size)
-        su, yu = state.s[:used] @ update, state.y[:used] @ update
-        # `y` is a difference of inputs, so its products need no further pass over the rings.
-        changes = su - state.su[:used], yu - state.yu[:used]
-        state.su[:used], state.yu[:used] = su, yu
         s, y = self.pair(update, state)
-        sy = positive_curvature(s, y)
-        if sy is None:
-            return
-        # A pair's length does not matter to BFGS. With `sᵀy = 1`, `D` is the identity.
-        row, scale = state.pairs % self.history_size, 1 / math.sqrt(sy)
-        state.gamma = sy / float(y @ y)
-        state.s[row], state.y[row] = s.mul_(scale), y.mul_(scale)
-        state.sy[:used, row] = changes[0] * scale
-        state.yy[:used, row] = state.yy[row, :used] = changes[1] * scale
-        state.yy[row, row] = 1 / state.gamma
-        state.su[row], state.yu[row] = s @ update, y @ update
-        state.pairs += 1
+        if sy := positive_curvature(s, y):
+            # A pair's length does not matter to BFGS. With `sᵀy = 1`, `D` is the identity.
+            row, scale = state.pairs % self.history_size, 1 / math.sqrt(sy)
+            torch.mul(torch.stack([s, y]), scale, out=state.ring[row])
+            state.gamma = sy / float(y @ y)
+            state.pairs += 1
+        ring = state.ring[: state.pairs]
+        used, last = len(ring), state.products[: state.pairs]
+        products = ring @ update
+        if sy:
+            # `y` is a difference of inputs, so its products need no further pass over the ring.
+            with_s, with_y = (products - last).mul_(scale).unbind(1)
+            with_s[row], with_y[row] = 0.0, 1 / state.gamma
+            state.yy[:used, row] = state.yy[row, :used] = with_y
+            # The inverse of a triangle loses its oldest row, and gains a column.
+            r_inverse = state.r_inverse[:used, :used]
+            r_inverse[row] = 0.0
+            r_inverse[:, row] = -(r_inverse @ with_s)
+            r_inverse[row, row] = 1.0
+        last.copy_(products)
 
     def direction(self, update: Tensor, state: State) -> Tensor:
-        used = min(state.pairs, self.history_size)
-        return self._inverse_product(update, state.su[:used], state.yu[:used], state)
+        return self._inverse_product(update, state.products[: state.pairs], state)
 
     def curvature(self, state: State) -> Curvature:
-        gamma, used = state.gamma if state.pairs else 1.0, min(state.pairs, self.history_size)
-        s, y = state.s[:used], state.y[:used]
+        gamma, ring = state.gamma if state.pairs else 1.0, state.ring[: state.pairs]
+        s, y = ring.unbind(1)
 
         @cache
         def removed() -> Tensor:
@@ -93,7 +95,7 @@ class LBFGS(LimitedMemory):
             return a
 
         def solve(v: Tensor) -> Tensor:
-            return self._inverse_product(v, s @ v, y @ v, state) if used else v.clone()
+            return self._inverse_product(v, ring @ v, state) if len(ring) else v.clone()
 
         return Curvature(
             lambda v: v / gamma + (y @ v) @ y - (removed() @ v) @ removed(),
@@ -101,21 +103,14 @@ class LBFGS(LimitedMemory):
             solve=solve,
         )
 
-    def _inverse_product(self, v: Tensor, sv: Tensor, yv: Tensor, state: State) -> Tensor:
+    def _inverse_product(self, v: Tensor, products: Tensor, state: State) -> Tensor:
         """`γv + S p - γY q`, with `q = R⁻¹Sᵀv` and `p = R⁻ᵀ(q + γYᵀY q - γYᵀv)`."""
-        used, gamma = len(sv), state.gamma
-        oldest = state.pairs % used
-        upper = state.sy[:used, :used].roll((-oldest, -oldest), (0, 1))
-
-        def solved(matrix: Tensor, right: Tensor, is_upper: bool) -> Tensor:
-            right = right.roll(-oldest)[:, None]
-            found = torch.linalg.solve_triangular(matrix, right, upper=is_upper, unitriangular=True)
-            return found[:, 0].roll(oldest)
-
-        q = solved(upper, sv, is_upper=True)
-        p = solved(upper.T, q + gamma * (state.yy[:used, :used] @ q - yv), is_upper=False)
-        partial = torch.addmv(v, state.y[:used].T, q, beta=gamma, alpha=-gamma)
-        return partial.addmv_(state.s[:used].T, p)
+        used, gamma, (sv, yv) = len(products), state.gamma, products.unbind(1)
+        r_inverse = state.r_inverse[:used, :used]
+        q = r_inverse @ sv
+        p = q.add(state.yy[:used, :used] @ q - yv, alpha=gamma) @ r_inverse
+        weights = torch.stack([p, q * -gamma], dim=1).flatten()
+        return torch.addmv(v, state.ring[:used].flatten(0, 1).T, weights, beta=gamma)
 
 
 @register
@@ -133,8 +128,7 @@ class LSR1(LimitedMemory):
         length = float(s.norm())
         if not (0 < length < math.inf and y.isfinite().all()):
             return
-        row = state.pairs % self.history_size
-        state.s[row], state.y[row] = s / length, y / length
+        state.ring[state.pairs % self.history_size] = torch.stack([s, y]) / length
         if sy := positive_curvature(s, y):
             state.gamma = sy / float(y @ y) / 2
         state.pairs += 1
@@ -149,7 +143,7 @@ class LSR1(LimitedMemory):
     def _operators(self, state: State) -> tuple[Callable[[Tensor], Tensor], ...]:
         """Products with `B = I/γ + Eᵀ diag(1/d) E`, and with its inverse by Woodbury's formula."""
         gamma, rows = state.gamma, self.rows(state)
-        errors = torch.zeros_like(state.s[: len(rows)])
+        errors = torch.zeros_like(state.ring[: len(rows), 0])
         denominators = errors.new_ones(len(rows))
 
         def product(v: Tensor) -> Tensor:
@@ -161,7 +155,8 @@ class LSR1(LimitedMemory):
             return gamma * (v if singular else v - weights @ errors)
 
         for row in rows:
-            error = state.y[row] - product(state.s[row])
-            if denominator := rank_one_denominator(error, state.s[row]):
+            s, y = state.ring[row]
+            error = y - product(s)
+            if denominator := rank_one_denominator(error, s):
                 errors[row], denominators[row] = error, denominator
         return product, solve

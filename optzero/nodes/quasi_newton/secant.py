@@ -26,7 +26,8 @@ class Secant(WholeVector):
         """`s` and `y` since the last call. At the first step `s` is zero."""
         s = state.param - (state.last_param if state.step > 1 else state.param)
         y = update - state.last_input
-        state.last_param, state.last_input, state.stuck = state.param, update, not s.any()
+        state.last_param, state.last_input = state.param, update
+        state.stuck = not s.count_nonzero()
         return s, y
 
     def apply(self, update: Tensor, state: State) -> Tensor:
