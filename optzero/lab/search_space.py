@@ -1,10 +1,14 @@
 """Writes the Optuna search space of a chain, from the ranges that its nodes' fields carry."""
 
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
+
+from omegaconf import OmegaConf
 
 from optzero.config.labels import canonical
 from optzero.core.errors import ConfigError, suggest
@@ -29,14 +33,29 @@ class Dimension:
     whole: bool = False
     value: Any = 0
 
-    def interval(self) -> str:
+    def interval(self, config: dict[str, Any]) -> str:
         low, high = self.span.low, self.span.high
         # The config's own value is always a candidate.
         if _is_number(self.value) and (self.value > 0 or not self.span.log):
             low, high = min(low, self.value), max(high, self.value)
-        text = f"interval({low:.6g}, {high:.6g})"
+        text = f"interval({self._end(config, low):.6g}, {self._end(config, high):.6g})"
         text = f"int({text})" if self.whole else text
         return f"tag(log, {text})" if self.span.log else text
+
+    def _end(self, config: dict[str, Any], end: float) -> float:
+        """Draws an end towards the config's value until the other settings allow it (c1 < c2)."""
+        if not _is_number(self.value):
+            return end
+        for _ in range(20):
+            end = round(end) if self.whole else float(f"{end:.6g}")
+            changed = OmegaConf.create(config)
+            OmegaConf.update(changed, self.key, end, force_add=True)
+            with warnings.catch_warnings(), suppress(ConfigError):
+                warnings.simplefilter("ignore")
+                Spec.load(changed)
+                return end
+            end = (end + self.value) / 2
+        return float(self.value)
 
 
 def search_space(settings: Settings, axes: list[list[str]]) -> list[str]:
@@ -69,7 +88,7 @@ def search_space(settings: Settings, axes: list[list[str]]) -> list[str]:
         chosen |= {each.key: each for each in found}
     taken = [bare_key(axis[0]) for axis in axes if _settles(axis)]
     return [
-        f"++optimizer.{key}={dimension.interval()}"
+        f"++optimizer.{key}={dimension.interval(settings.optimizer)}"
         for key, dimension in chosen.items()
         if not any(f"optimizer.{key}.".startswith(f"{other}.") for other in taken)
     ]
