@@ -22,6 +22,10 @@ def as_function(value: object) -> Callable[..., Any]:
     if callable(value):
         return value
     name = str(value)
+    if name.removeprefix("torch.") not in functions:
+        from optzero.core.registry import registry  # It imports this module.
+
+        registry._load_plugins()
     found = functions.get(name) or functions.get(name.removeprefix("torch."))
     if found is None:
         raise ValueError(

@@ -1,0 +1,40 @@
+"""The commands and the file in docs/hydra.md, tried on the Lightning app's config."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import hydra
+import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.utils import instantiate
+
+import optzero
+from tests.hosts.apps.regression import BASE, CONF, compose, network
+
+MANUAL = (Path(__file__).parents[2] / "docs/hydra.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.filterwarnings("error::optzero.ChainWarning")
+@pytest.mark.parametrize("command", re.findall(r"^python train.py (.*)$", MANUAL, re.MULTILINE))
+def test_each_command_makes_a_chain(command):
+    first, *others = [word for word in shlex.split(command) if word != "-m"]
+    choice = OverridesParser.create().parse_override(first)
+    for preset in (
+        choice.sweep_string_iterator() if choice.is_sweep_override() else [choice.value()]
+    ):
+        cfg = compose("inline", f"{first.partition('=')[0]}={preset}", *others)
+        optimizer = instantiate(cfg.model.optimizer)(params=network())
+        assert optimizer.spec.keywords["chain"] == optzero.Spec(preset=preset).keywords["chain"]
+
+
+def test_the_own_chain_as_a_default(tmp_path):
+    conf = shutil.copytree(CONF, tmp_path / "conf")
+    (conf / "optzero").mkdir()
+    (conf / "optzero/careful.yaml").write_text(re.search(r"```yaml\n(.*?)```", MANUAL, re.S)[1])
+    default = re.search(r"`(- optzero@.*?)`", MANUAL)[1]
+    (conf / "app.yaml").write_text(f"defaults:\n- inline\n- _self_\n{default}\n")
+    with hydra.initialize_config_dir(str(conf), **BASE):
+        optimizer = instantiate(hydra.compose("app").model.optimizer)(params=network())
+    assert optimizer.spec.keywords["chain"][0] == "ClipNorm"

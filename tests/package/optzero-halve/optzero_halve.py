@@ -1,0 +1,12 @@
+from optzero.core.kinds import Pointwise
+
+
+class Halve(Pointwise):
+    """Halves the update."""
+
+    def apply(self, update, state):
+        return update / 2
+
+
+def cube(tensors):
+    return [tensor**3 for tensor in tensors]
