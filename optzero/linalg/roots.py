@@ -5,6 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+_NOISE = 8  # Computed eigenvalues are off by up to about this many roundings of the largest.
+_SHIFT = 1e-7  # Far above the rounding of float64, and no more than that of float32.
+
 
 def guarded(
     function: Callable[[Tensor], Tensor], stack: Tensor, shape: tuple[int, ...] = ()
@@ -53,7 +56,7 @@ def inverse_root(stack: Tensor, root: float, pseudo: bool = False) -> Tensor:
         noise = largest * limits.eps
         scales = values.maximum(noise).pow(-0.5 / root)
         if pseudo:
-            scales = scales.where(values > noise * max(values.shape[1], 8), 0)
+            scales = scales.where(values > noise * max(values.shape[1], _NOISE), 0)
         half = vectors * scales.where(noise > limits.tiny, 1)[:, None]
         return half.bmm(half.mT)
 
@@ -61,8 +64,37 @@ def inverse_root(stack: Tensor, root: float, pseudo: bool = False) -> Tensor:
 
 
 def eigenbasis(stack: Tensor) -> Tensor:
-    """The eigenvectors of symmetric matrices, as columns, that of the largest eigenvalue first."""
-    return guarded(lambda matrices: torch.linalg.eigh(matrices)[1].flip(2), stack)
+    """The eigenvectors of positive semi-definite matrices, as columns, the largest first.
+
+    Any basis of a null space would do, and rounding would pick one. So that nearly equal matrices
+    get nearly equal bases, it is the one in which a fixed matrix is diagonal there.
+    """
+
+    def vectors(matrices: Tensor) -> Tensor:
+        values, basis = torch.linalg.eigh(matrices)
+        size = values.shape[1]
+        nullities = (values <= values[:, -1:] * torch.finfo(stack.dtype).eps * _NOISE).sum(1)
+        ramp = torch.arange(size, dtype=basis.dtype, device=basis.device)
+        for own, nullity in zip(basis, nullities.tolist(), strict=True):
+            if nullity > 1:
+                null = own[:, :nullity]
+                null.copy_(null @ torch.linalg.eigh((null.T * ramp) @ null)[1])
+        result: Tensor = basis.flip(2)
+        return result
+
+    return guarded(vectors, stack)
+
+
+def power_step(stack: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+    """`stack @ basis`, with the columns sorted by their estimated eigenvalues; and that order.
+
+    A slight shift of the spectrum keeps rounding from choosing what becomes of a null space.
+    """
+    power = stack.bmm(basis)
+    estimates = (basis * power).sum(1, keepdim=True)
+    shift = (estimates.amax(2, keepdim=True) * _SHIFT).clamp_(min=torch.finfo(stack.dtype).tiny)
+    order = estimates.maximum(shift).argsort(dim=2, descending=True, stable=True)
+    return power.addcmul_(basis, shift).gather(2, order.expand_as(power)), order[:, 0]
 
 
 def orthonormalized(stack: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from optzero.core.registry import register
 from optzero.core.slots import Slot, full, identity, zeros
 from optzero.core.state import State
 from optzero.linalg.axes import as_matrices, matrix_shape, multiplied, unfolded
-from optzero.linalg.roots import eigenbasis, orthonormalized
+from optzero.linalg.roots import eigenbasis, orthonormalized, power_step
 from optzero.linalg.symmetric import add_gram_
 from optzero.nodes.preconditioners.refresh import FAILURES, adopt, is_due, succeeded
 
@@ -68,10 +68,8 @@ class _InEigenbasis(PerTensor):
             return {}
         orders, found = {}, []
         for side, basis in bases.items():
-            # One step of orthogonal iteration, with the largest estimated eigenvalue first.
-            power = statistics[side].bmm(basis)
-            orders[side] = (basis * power).sum(1).argsort(dim=1, descending=True, stable=True)
-            found.append(state.share(orthonormalized, _reordered(power, orders[side], 1)))
+            power, orders[side] = power_step(statistics[side], basis)
+            found.append(state.share(orthonormalized, power))
         good, mean = succeeded(self, state, found), as_matrices(state.mean)
         unrotated = _out_of(bases, mean)
         for (side, basis), new in zip(bases.items(), found, strict=True):

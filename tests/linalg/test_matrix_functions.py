@@ -1,0 +1,72 @@
+"""Roots, polar factors and symmetric products, against SciPy and plain products."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+import torch
+
+from optzero.linalg import polar, roots
+from optzero.linalg.symmetric import add_gram_, symmetric_product
+
+
+def normal(*shape, dtype=torch.float64):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=dtype)
+
+
+@pytest.mark.parametrize("size", [5, 256, 401])
+def test_symmetric_products_equal_the_full_ones(size):
+    rows = normal(2, size, 7)
+    gram = rows @ rows.mT
+    torch.testing.assert_close(symmetric_product(rows, rows.mT), gram)
+    total = gram.clone()
+    add_gram_(total, rows.flip(0), 0.5, 2)
+    torch.testing.assert_close(total, 0.5 * gram + 2 * gram.flip(0))
+
+
+@pytest.mark.parametrize("root", [1, 2, 2.5, 4])
+def test_inverse_root_is_scipys(root):
+    rows = normal(1, 5, 9)
+    gram = rows @ rows.mT
+    expected = scipy.linalg.fractional_matrix_power(gram[0].numpy(), -1 / root)
+    np.testing.assert_allclose(roots.inverse_root(gram, root)[0], expected, atol=1e-12)
+
+
+def test_one_bad_matrix_does_not_spoil_its_stack():
+    stack = torch.eye(3) * torch.tensor([4, torch.nan, 0, torch.inf])[:, None, None]
+    found = roots.inverse_root(stack, 2)
+    torch.testing.assert_close(found[0], torch.eye(3) / 2)
+    torch.testing.assert_close(found[2], torch.eye(3))
+    assert found[[1, 3]].isnan().all()
+
+
+@pytest.mark.parametrize("steps", [polar.newton_schulz(5), polar.polar_express(8)])
+@pytest.mark.parametrize("shape", [(6, 6), (6, 40), (40, 6), (256, 400)])
+def test_iteration_applies_its_polynomials_to_the_singular_values(steps, shape):
+    matrix = normal(1, *shape)
+    left, values, right = np.linalg.svd(matrix[0].numpy(), full_matrices=False)
+    values /= np.linalg.norm(values)
+    for a, b, c in steps:
+        values = a * values + b * values**3 + c * values**5
+    found = polar.polar_by_iteration(matrix, steps, torch.float64)[0]
+    np.testing.assert_allclose(found, (left * values) @ right, atol=1e-10)
+
+
+def test_polar_express_converges_from_the_whole_of_its_range():
+    values = np.geomspace(1e-3, 1, 2000)
+    for a, b, c in polar.polar_express(9):
+        values = a * values + b * values**3 + c * values**5
+    np.testing.assert_allclose(values, 1, atol=1e-9)
+
+
+@pytest.mark.parametrize("steps", [polar.newton_schulz, polar.polar_express])
+@pytest.mark.parametrize("count", [5, 10])
+@pytest.mark.parametrize("rank", [1, 8, 48])
+def test_gram_form_is_stable_in_float32(steps, count, rank):
+    """Rounding gives the Gram matrix negative eigenvalues, which the steps would blow up."""
+    noise = normal(200, 96)
+    matrix = (
+        (noise[:48, 48 : 48 + rank] * torch.logspace(0, -4, rank)) @ noise[:, :rank].T
+    ).float()
+    exact = polar.polar_by_iteration(matrix[None].double(), steps(count), torch.float64)
+    found = polar.polar_by_iteration(matrix[None], steps(count), torch.float32)
+    assert torch.linalg.matrix_norm(found - exact, 2) < 0.05
