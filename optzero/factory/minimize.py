@@ -22,6 +22,9 @@ Reason = Literal["gtol", "ftol", "xtol", "stalled", "max_steps", "non_finite"]
 PATIENCE = 10
 """After this many searches in a row that lower neither loss nor gradient, a run has stalled."""
 
+DEAD_ENDS = ("rounding", "stationary")
+"""The stops after which a search would do no better with more trials."""
+
 
 @dataclass(frozen=True)
 class Result:
@@ -87,9 +90,34 @@ class _Reading:
         self.params = [param.clone() for param in objective.params]
         objective = _with_penalties(objective, chain)
         self.value = objective.value
-        self.noise = 10 * torch.finfo(self.point.dtype).eps * abs(self.value)
         self.gradient_norm = _largest(objective.gradient) if has_gradient else None
+        self.steepness = math.inf if self.gradient_norm is None else self.gradient_norm
         self.finite = math.isfinite(self.value) and math.isfinite(self.gradient_norm or 0)
+
+
+class _Stall:
+    """Notices that searches or solvers, which report their stops, no longer get anywhere."""
+
+    def __init__(self, start: _Reading) -> None:
+        self._lowest, self._flattest = start.value, start.steepness
+        self._idle = self._dead_ends = 0
+
+    def reached(self, before: _Reading, here: _Reading, stops: dict[str, str]) -> bool:
+        eps, size = torch.finfo(here.point.dtype).eps, abs(here.value)
+        if (
+            here.value < self._lowest - 10 * eps * size
+            or abs(here.value - before.value) > eps**0.75 * size
+            or here.steepness < self._flattest
+        ):
+            self._lowest, self._flattest = min(self._lowest, here.value), here.steepness
+            self._idle = 0
+        elif stops:
+            self._idle += 1
+        gave_up = any(stop.startswith(DEAD_ENDS) for stop in stops.values())
+        stuck = gave_up and torch.equal(here.point, before.point)
+        self._dead_ends = self._dead_ends + 1 if stuck else 0
+        # After one dead end a model of the curvature restarts, which may open a way.
+        return self._dead_ends >= 2 or self._idle >= PATIENCE
 
 
 def _readings(
@@ -112,28 +140,24 @@ def _descend(
     here = next(readings)
     if not here.finite:
         return here, 0, "non_finite"
-    if here.gradient_norm is not None and here.gradient_norm <= gtol:
+    if here.steepness <= gtol:
         return here, 0, "gtol"
-    idle, flattest = 0, here.gradient_norm or math.inf
+    stall = _Stall(here)
     for steps in range(1, max_steps + 1):
         before, here = here, next(readings)
         if not here.finite:
             engine = optimizer._ready()
             engine.assign(engine.params, before.params)
             return before, steps, "non_finite"
-        norm = math.inf if here.gradient_norm is None else here.gradient_norm
         change, step = abs(here.value - before.value), (here.point - before.point).abs()
-        if norm <= gtol:
+        if here.steepness <= gtol:
             return here, steps, "gtol"
         if step.any():  # A step that was rejected says nothing about convergence.
             if change < ftol * abs(before.value):
                 return here, steps, "ftol"
             if xtol and (step < xtol * (xtol + here.point.abs())).all():
                 return here, steps, "xtol"
-        progressed = change > here.noise or norm < flattest
-        idle = 0 if progressed else idle + bool(optimizer.stops)
-        flattest = norm if progressed else flattest
-        if idle >= PATIENCE:
+        if stall.reached(before, here, optimizer.stops):
             return here, steps, "stalled"
     return here, max_steps, "max_steps"
 

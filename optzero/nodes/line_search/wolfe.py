@@ -82,7 +82,8 @@ def _sample(line: Line, t: float, trial: Objective) -> Sample:
         return Sample(t, math.inf, math.nan)
     eps = max(torch.finfo(origin.loss.dtype).eps, torch.finfo(line.direction.dtype).eps)
     by_slopes = t * (line.slope + slope) / 2
-    is_noise = max(abs(change), abs(by_slopes)) <= 10 * eps * abs(origin.value)
+    # Far more than one rounding, since the terms of a loss often cancel.
+    is_noise = max(abs(change), abs(by_slopes)) <= eps**0.75 * abs(origin.value)
     return Sample(t, by_slopes if is_noise else change, slope)
 
 
