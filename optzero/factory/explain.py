@@ -49,7 +49,8 @@ def explain(blueprint: Blueprint, engine: Engine, groups: Sequence[Mapping[str, 
     lines += [
         f"parameters: {sum(param.size for param in params):,} in {len(params)} tensors",
         f"state: {size:,} bytes",
-        f"fused stretches run {'compiled' if context.compiled else 'eagerly'}; seed {blueprint.seed}",
+        f"fused stretches run {'compiled' if context.compiled else 'eagerly'}",
+        f"seed: {blueprint.seed}",
     ]
     return "\n".join(lines)
 

@@ -81,7 +81,7 @@ class Modular(torch.optim.Optimizer):
         self._modes_unused = self._has_modes()
         self._building = False
 
-    def step(self, closure: Callable[..., Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[..., Any] | None = None) -> Any:
         """Takes one step, and returns the closure's first loss."""
         # torch's wrapper for hooks and the profiler costs a quarter of a small model's step.
         watched = (

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,7 +26,9 @@ def read_groups(params: Any) -> tuple[list[dict[str, Any]], dict[Tensor, ParamIn
     if isinstance(params, Mapping):
         params = [params] if "params" in params else list(params.items())
     items = [params] if isinstance(params, nn.Module) else _ordered(params)
-    given = items if items and all(isinstance(i, Mapping) for i in items) else [{"params": items}]
+    given: list[Any] = (
+        items if items and all(isinstance(i, Mapping) for i in items) else [{"params": items}]
+    )
     infos: dict[Tensor, ParamInfo] = {}
     groups = [_group(group, infos) for group in given]
     return groups, _with_roles(infos)
@@ -116,8 +119,7 @@ def _with_roles(infos: dict[Tensor, ParamInfo]) -> dict[Tensor, ParamInfo]:
 def _unbiased_leaders(tensors: list[Tensor]) -> list[Tensor]:
     """The matrices with no bias that open a model whose later matrices have one."""
     biased = [
-        weight.ndim > 1 and after.shape == weight.shape[:1]
-        for weight, after in zip(tensors, tensors[1:], strict=False)
+        weight.ndim > 1 and after.shape == weight.shape[:1] for weight, after in pairwise(tensors)
     ]
     leaders = []
     for tensor, has_bias in zip(tensors, biased if any(biased) else [], strict=False):

@@ -63,7 +63,7 @@ def _alternatives(node: Node, name: str) -> Iterator[Any]:
     elif isinstance(value, bool):
         yield not value
     elif isinstance(value, Selector):
-        yield from (Selector(min_ndim=3), Selector(max_ndim=1))
+        yield from ({"min_ndim": 3}, {"max_ndim": 1})
     elif isinstance(value, tuple):
         yield from ((value[0] + 1, *value[1:]), value[::-1]) if value else ()
     else:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -85,4 +86,4 @@ def same(first: Tensor, second: Tensor, tolerance: float = 0.0) -> bool:
 
 def overlap(tensors: Iterable[Tensor]) -> bool:
     spans = sorted((t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors if math.prod(t.shape))
-    return any(end > begin for (_, end), (begin, _) in zip(spans, spans[1:], strict=False))
+    return any(end > begin for (_, end), (begin, _) in pairwise(spans))

@@ -25,7 +25,9 @@ SHARDABLE = {
     "norms": {"lr": 0.01, "chain": [{"ClipNorm": 0.1}, "Adam", {"Cautious": {"normalize": True}}]},
     "tensorwise": {"preset": "lamb"},
     "muon": {"preset": "muon"},
-    "shampoo": {"preset": "shampoo"},
+    "shampoo": {"lr": 0.01, "chain": [{"Shampoo": {"update_freq": 2, "inner": "EMA"}}]},
+    "blocks": {"preset": "shampoo"},
+    "galore": {"lr": 0.01, "chain": [{"GaLore": {"modules": ["HeavyBall"], "rank": 2}}]},
     "soap": {"preset": "soap"},
     "psgd_kron": {"preset": "psgd_kron"},
     "blocks": {"preset": "shampoo", "nodes": {"MatrixBlocks": {"block_size": 3}}},
@@ -97,14 +99,19 @@ def one_rank(rank, folder):
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=120)
     )
-    rows, found = slice(rank, None, 2), {}
+    half, found = slice(rank, None, 2), {}
+    # SOAP starts from the eigenvectors of a singular matrix, among which rounding decides. So
+    # its ranks each take the whole batch, and their mean gradient is one process's to the bit.
+    rows_for = {"soap": slice(None)}
     for name, config in (SHARDABLE | WHOLE).items():
+        rows = rows_for.get(name, half)
         model = network()
         optimizer = optzero.build(model, config)  # Before it is wrapped, as many hosts do.
         found["ddp", name] = train(
             nn.parallel.DistributedDataParallel(model), optimizer, range(5), rows
         )
     for name, config in SHARDABLE.items():
+        rows = rows_for.get(name, half)
         model, twin = sharded(), sharded()
         optimizer, resumed = optzero.build(model, config), optzero.build(twin, config)
         train(model, optimizer, range(2), rows)
@@ -118,7 +125,7 @@ def one_rank(rank, folder):
         ("fsdp", sharded()),
     ):
         WORK.clear()
-        train(model, optzero.Modular(model.parameters(), Counts(), lr=0.1), [0], rows)
+        train(model, optzero.Modular(model.parameters(), Counts(), lr=0.1), [0], half)
         found["work", name] = sum(WORK)
 
     model = network()  # Unwrapped: the ranks train different models, and must not be mixed.
@@ -130,12 +137,12 @@ def one_rank(rank, folder):
 
     model = sharded()
     optimizer = optzero.build(model, SHARDABLE["guarded"])
-    before = train(model, optimizer, [0], rows)
+    before = train(model, optimizer, [0], half)
     if rank == 1:
         model[0].weight.grad.to_local().fill_(torch.nan)
     optimizer.step()
     found["skipped"] = torch.equal(train(model, optimizer, []), before)
-    found["after_skip"] = train(model, optimizer, range(1, 5), rows)
+    found["after_skip"] = train(model, optimizer, range(1, 5), half)
     torch.save(found, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -193,7 +200,7 @@ def test_ranks_with_their_own_models_stay_apart(ranks):
 
 
 def test_what_cannot_be_sharded_is_refused_by_name(ranks):
-    assert all(found["refusal"].startswith("LBFGS needs whole parameters") for found in ranks)
+    assert all("LBFGS, StrongWolfe must see all" in found["refusal"] for found in ranks)
 
 
 def test_a_nan_on_one_rank_skips_the_step_on_all(ranks):

@@ -1,10 +1,12 @@
 """Binds a chain of nodes to parameters, which makes it a sequence of stages."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from optzero.core.engine.container import ContainerStage
 from optzero.core.engine.groups import Site
 from optzero.core.engine.params import Param
+from optzero.core.engine.parts import Gathered
 from optzero.core.engine.per_tensor import PerTensorStage
 from optzero.core.engine.projection import ProjectionStage
 from optzero.core.engine.stage import Context, Stage, added
@@ -64,6 +66,9 @@ class BoundChain(Stage):
         if isinstance(node, Container):
             return ContainerStage(*binding)
         if isinstance(node, Projection):
+            if not node.joint and any(param.sharding for param in self.params):
+                context = self.context
+                return Gathered(context, self.params, partial(ProjectionStage, context, site=site))
             return ProjectionStage(*binding)
         raise TypeError(f"{label(node)} must subclass a kind of node, such as Pointwise.")
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from optzero.core.engine.groups import Site
 from optzero.core.engine.params import Param, joined
+from optzero.core.engine.parts import Part
 from optzero.core.engine.stage import Context, NodeStage, Stage, added, grouped
 from optzero.core.engine.store import STEP
-from optzero.core.engine.subspace import Map, Subspace
 from optzero.core.flow import Flow
 from optzero.core.kinds import Container
 from optzero.core.node import Chain, Child, Trait, label, map_children
@@ -78,30 +78,3 @@ class ContainerStage(NodeStage):
             faults = sharding.reduce(faults) if sharding else self.context.replicas.sum_(faults)
             finite &= not faults
         return finite
-
-
-class Part(Stage):
-    """Runs a stage on some of the parameters. The others have no update in its result."""
-
-    def __init__(self, params: Sequence[Param], stage: Stage, members: list[int]) -> None:
-        super().__init__(stage.context, params)
-        self.stage = stage
-        self._members = members
-
-    def __call__(self, flow: Flow) -> Flow:
-        active = self._down(flow.active)
-        if not any(active):
-            return flow.stopped()
-        objective = Subspace(flow.objective, Map(self.stage.space, active, self._down, self._up))
-        updates = None if flow.rewritten is None else self._down(flow.rewritten)
-        return flow.with_updates(self._up(self.stage(Flow(objective, updates)).updates))
-
-    def to_evaluation(self) -> Tensors:
-        return self._up(self.stage.to_evaluation())
-
-    def _down(self, items: Sequence[Any]) -> list[Any]:
-        return [items[index] for index in self._members]
-
-    def _up(self, tensors: Tensors) -> Tensors:
-        by_index = dict(zip(self._members, tensors, strict=True))
-        return [by_index.get(index) for index in range(len(self.params))]

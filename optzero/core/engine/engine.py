@@ -17,8 +17,10 @@ from optzero.core.engine.ranks import Ranks, local
 from optzero.core.engine.stage import Context
 from optzero.core.engine.store import Saved, Store
 from optzero.core.engine.stretch import ROUNDING
+from optzero.core.errors import ConfigError
 from optzero.core.flow import Flow
-from optzero.core.node import Trait, label, walk
+from optzero.core.kinds import PerTensor, Projection, Reshaping, WholeVector
+from optzero.core.node import Chain, Trait, label, walk
 from optzero.core.objective import Trials
 from optzero.core.slots import Slot, zeros
 
@@ -43,6 +45,8 @@ class Engine:
     ) -> None:
         self.chain = blueprint.chain
         self.params = params
+        if any(param.sharding for param in params):
+            _refuse_whole_vectors(blueprint.chain)
         self._leaves = [param.home for param in params]
         self._tally = tally
         self._trials = Trials()
@@ -107,9 +111,12 @@ class Engine:
             )
         if not self._found_replicas:  # Not sooner: DDP may wrap the model after this is built.
             self._found_replicas = True
-            model.replicas = self.context.replicas = Ranks.of_replicas(self._leaves)
-            if model.sharded and model.needs_loss:
-                model.replicas = Ranks.of_mesh(next(p.sharding for p in self.params if p.sharding))
+            shardings = {param.sharding for param in self.params if param.sharding}
+            meshes = {sharding.mesh for sharding in shardings}
+            if not meshes:
+                model.replicas = self.context.replicas = Ranks.of_replicas(self._leaves)
+            elif len(meshes) == 1:
+                model.replicas = self.context.replicas = Ranks.of_mesh(shardings.pop())
         known = None
         if self._tally.repeatable:
             known = self._trials.take(model.space.flatten(model.data))
@@ -172,3 +179,18 @@ class Engine:
         if not all(moved):
             leaves = [leaf for leaf, has_moved in zip(leaves, moved, strict=True) if has_moved]
         torch.autograd.graph.increment_version(leaves)
+
+
+def _refuse_whole_vectors(chain: Chain) -> None:
+    names = [
+        label(node)
+        for _, node in walk(chain, solvers=False)
+        if isinstance(node, WholeVector | Reshaping)
+        or (isinstance(node, Projection) and node.joint)
+        or (isinstance(node, PerTensor) and node.concatenates())
+    ]
+    if names:
+        raise ConfigError(
+            f"{', '.join(names)} must see all parameters as one vector, so cannot run on sharded "
+            "ones (FSDP). Use DistributedDataParallel, or pointwise and per-tensor nodes."
+        )

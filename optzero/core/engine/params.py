@@ -91,5 +91,8 @@ def subtract(param: Tensor, update: Tensor, rounding: Tensor | None) -> None:
         return
     before, change = param.to(update.dtype), rounding - update
     after = (before + change).to(param.dtype)
+    if type(after) is not Tensor:  # It is being traced.
+        # A compiler may skip a cast down and up again. It cannot skip one whose bits are read.
+        after = after.view(torch.int16).clamp(min=-(2**15)).view(param.dtype)
     rounding.copy_(change - (after.to(update.dtype) - before))
     param.copy_(after)

@@ -40,8 +40,7 @@ class ProjectionStage(NodeStage):
         assert isinstance(site.node, Projection)
         self.node = site.node
         if self.node.project_params:
-            self.refuse_shards()
-        self._images: list[Param] = []
+            self._images: list[Param] = []
         if self.node.joint:
             self._units = [self._unit(self.as_vector(), slice(0, len(params)))]
         else:

@@ -114,7 +114,10 @@ class Ranks:
 
     def mean(self, tensor: Tensor) -> Tensor:
         """Autograd can follow this, any number of times."""
-        return _Mean.apply(tensor, self) if self.size > 1 else tensor
+        if self.size == 1:
+            return tensor
+        mean: Tensor = _Mean.apply(tensor, self)  # type: ignore[no-untyped-call]
+        return mean
 
     def share(self, function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
         """`function(*stacks)`, of which each rank computes some entries of the first axis.

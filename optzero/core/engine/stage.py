@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +14,6 @@ from optzero.core.engine.monitor import Monitor
 from optzero.core.engine.params import Param, joined
 from optzero.core.engine.ranks import Ranks
 from optzero.core.engine.store import STEP, Numbers, Store, buffers
-from optzero.core.errors import ConfigError
 from optzero.core.flow import Flow
 from optzero.core.node import Chain, Child, Node, Role, Trait, label, map_children
 from optzero.core.slots import Slot
@@ -96,18 +96,10 @@ class NodeStage(Stage):
         )
 
     def bind_operands(self) -> dict[str, Any]:
-        return map_children(self.site.node, lambda *child: self.bind_child(*child, self.params))
-
-    def refuse_shards(self) -> None:
-        if any(param.sharding for param in self.params):
-            raise ConfigError(
-                f"{label(self.site.node)} needs whole parameters, so it cannot run on sharded ones "
-                "(FSDP). Use DistributedDataParallel, or a chain of pointwise and per-tensor nodes."
-            )
+        return map_children(self.site.node, partial(self.bind_child, params=self.params))
 
     def as_vector(self) -> Param:
         """The parameters as one vector. If they are not the ones they were, the node restarts."""
-        self.refuse_shards()
         context, path = self.context, self.site.path
         members = context.members[path] = [(id(p.home), p.shape) for p in self.params]
         if context.former_members.get(path, members) != members:

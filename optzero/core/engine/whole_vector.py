@@ -53,7 +53,7 @@ class VectorStage(NodeStage):
                 vars(state)[name] = output
             node.observe(update, state)
             if self._offers:
-                # The search takes the place of `apply`, and so gets what that would have solved for.
+                # The search takes the place of `apply`, and gets what that would solve for.
                 result, flow = (
                     vars(state).get("inner", update),
                     flow._replace(curvature=node.curvature(state)),
@@ -95,7 +95,7 @@ class VectorStage(NodeStage):
         stage = self.bind_child(place, marker, chain, [unknown])
         return Solver(stage, unknown.prefix, f"{self.vector.prefix}{self.site.path}.{place}.")
 
-    def _output(self, flow: Flow, child: Any) -> Tensor | Solver:
+    def _output(self, flow: Flow, child: Any) -> Any:
         return child if isinstance(child, Solver) else self.space.flatten(child(flow).updates)
 
     def _transformed(self, flow: Flow, child: Any, vector: Tensor) -> Tensor:
