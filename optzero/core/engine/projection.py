@@ -39,8 +39,7 @@ class ProjectionStage(NodeStage):
         super().__init__(context, params, site)
         assert isinstance(site.node, Projection)
         self.node = site.node
-        if self.node.project_params:
-            self._images: list[Param] = []
+        self._images: list[Param] = []
         if self.node.joint:
             self._units = [self._unit(self.as_vector(), slice(0, len(params)))]
         else:
