@@ -26,8 +26,6 @@ SHARDABLE = {
     "tensorwise": {"preset": "lamb"},
     "muon": {"preset": "muon"},
     "shampoo": {"lr": 0.01, "chain": [{"Shampoo": {"update_freq": 2, "inner": "EMA"}}]},
-    "blocks": {"preset": "shampoo"},
-    "galore": {"lr": 0.01, "chain": [{"GaLore": {"modules": ["HeavyBall"], "rank": 2}}]},
     "soap": {"preset": "soap"},
     "psgd_kron": {"preset": "psgd_kron"},
     "blocks": {"preset": "shampoo", "nodes": {"MatrixBlocks": {"block_size": 3}}},

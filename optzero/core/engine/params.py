@@ -59,11 +59,10 @@ class Param:
         return math.prod(self.shape)
 
     def image(self, shape: tuple[int, ...], prefix: str) -> "Param":
-        """A parameter in a projection of this one. It is whole on every rank."""
+        """A parameter in a projection of this one."""
         stand_in = torch.empty(shape, dtype=self.dtype, device="meta")
         info = replace(self.info, tensor=stand_in)
-        sharding = self.sharding and self.sharding.replicated()
-        return replace(self, info=info, shape=shape, prefix=self.prefix + prefix, sharding=sharding)
+        return replace(self, info=info, shape=shape, prefix=self.prefix + prefix)
 
 
 def joined(params: Sequence[Param], anchor: Tensor) -> Param:

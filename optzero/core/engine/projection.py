@@ -33,8 +33,6 @@ class _Unit:
 
 
 class ProjectionStage(NodeStage):
-    """A sharded parameter that is projected alone is gathered, as for a per-tensor node."""
-
     def __init__(self, context: Context, params: Sequence[Param], site: Site) -> None:
         super().__init__(context, params, site)
         assert isinstance(site.node, Projection)
@@ -83,9 +81,9 @@ class ProjectionStage(NodeStage):
     def _unit(self, owner: Param, sources: slice) -> _Unit:
         members, site, start = self.params[sources], self.site, len(self._images)
         node: Any = self.context.groups.node(site, owner.groups)
-        for index, shape in enumerate(node.shapes([param.whole_shape for param in members])):
+        for index, shape in enumerate(node.shapes([param.shape for param in members])):
             self._images.append(owner.image(tuple(shape), f"{site.path}.{index}/"))
-        declared = self.claim(site, owner, whole=True)
+        declared = self.claim(site, owner)
         slots = {
             name: self.context.store.get(owner, site.key(name))
             for name, slot in declared.items()
@@ -99,7 +97,7 @@ class ProjectionStage(NodeStage):
         values, store_slots = widened(unit.slots, unit.owner.dtype)
         values |= unit.numbers.next()
         names = values.keys() - {"step"}
-        values["shapes"] = [member.whole_shape for member in self.params[unit.sources]]
+        values["shapes"] = [member.shape for member in unit.space.members]
         lazy = self.basics(self.node, unit.owner, values["step"])
         if flow is not None:
             source = flow if self.node.project_update else flow.with_updates(None)
@@ -109,10 +107,9 @@ class ProjectionStage(NodeStage):
 
     def _take(self, unit: _Unit, tensors: Tensors) -> list[Tensor]:
         owner = unit.owner
-        parts = unit.space.filled(tensors[unit.sources])
-        if owner.sharding:
-            return [owner.sharding.gather(parts[0], owner.whole_shape)]
-        return [part.to(owner.device, owner.dtype) for part in parts]
+        return [
+            part.to(owner.device, owner.dtype) for part in unit.space.filled(tensors[unit.sources])
+        ]
 
     def _down(self, states: Sequence[tuple[_Unit, State]], tensors: Tensors) -> Tensors:
         images: list[Tensor | None] = [None] * len(self._images)
@@ -126,8 +123,6 @@ class ProjectionStage(NodeStage):
             own = images[unit.images]
             if any(image is not None for image in own):
                 lifted = self._own(unit).up(Space(self._images[unit.images]).filled(own), state)
-                if unit.owner.sharding:
-                    lifted = [unit.owner.sharding.part_of(lifted[0].contiguous())]
                 pairs = zip(lifted, unit.space.members, strict=True)
                 tensors[unit.sources] = [part.to(to.device, to.dtype) for part, to in pairs]
         return tensors

@@ -30,12 +30,6 @@ class Sharding:
     mesh: Any
     placements: tuple[Any, ...]
 
-    def replicated(self) -> "Sharding":
-        """The layout in which each rank of the same mesh holds the whole."""
-        from torch.distributed.tensor import Replicate
-
-        return Sharding(self.mesh, (Replicate(),) * self.mesh.ndim)
-
     def wrap(self, part: Tensor, shape: tuple[int, ...]) -> Any:
         from torch.distributed.tensor import DTensor
 
