@@ -1,5 +1,7 @@
 """Quasi-Newton methods, conjugate gradients and step-size rules, against their definitions."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -239,7 +241,7 @@ BETAS = {
 @pytest.mark.parametrize("overlap", [None, 0.5])
 def test_conjugate_directions_follow_the_papers(name, overlap):
     expected = [-GRADS[0]]
-    for old, g in zip(GRADS, GRADS[1:], strict=False):
+    for old, g in pairwise(GRADS):
         d = -g + BETAS[name](g, old, g - old, expected[-1]) * expected[-1]
         restart = d @ g >= 0 or (overlap and abs(g @ old) >= overlap * g @ g)
         expected.append(-g if restart else d)

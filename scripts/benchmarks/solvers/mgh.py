@@ -24,8 +24,8 @@ class Problem:
         return self.residuals(x).square().sum()
 
     def solved_by(self, loss: float) -> bool:
-        """The paper gives six digits."""
-        return any(abs(loss - minimum) <= 1e-5 * minimum + 1e-12 for minimum in self.minima)
+        """The paper gives six digits. At a quartic zero, a gradient of 1e-8 leaves about 1e-11."""
+        return any(abs(loss - minimum) <= (1e-5 * minimum or 1e-10) for minimum in self.minima)
 
 
 PROBLEMS: list[Problem] = []
