@@ -6,12 +6,11 @@ from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
 
-from torch import Tensor
-
 from optzero.config.plain import plain
 from optzero.core.errors import ConfigError
 from optzero.core.functions import function_name
 from optzero.core.node import Chain, Node, child_fields, label, labelled, map_children, walk
+from optzero.core.selector import ParamInfo
 from optzero.factory.groups import KEY, note_of
 from optzero.factory.spec import Spec
 
@@ -25,7 +24,7 @@ def refusal(reason: str) -> ValueError:
     return ValueError(f"The checkpoint was not loaded, and the optimizer is unchanged: {reason}")
 
 
-def header(spec: Spec, params: Sequence[Tensor], live: Any, training: bool) -> dict[str, Any]:
+def header(spec: Spec, infos: Sequence[ParamInfo], live: Any, training: bool) -> dict[str, Any]:
     blueprint, config = spec.blueprint, None
     with suppress(ConfigError):
         config = spec.to_dict()
@@ -40,7 +39,13 @@ def header(spec: Spec, params: Sequence[Tensor], live: Any, training: bool) -> d
             {"lr": blueprint.lr, "seed": blueprint.seed, "state_dtype": blueprint.state_dtype}
         ),
         "params": [
-            {"shape": list(p.shape), "dtype": plain(p.dtype), "live": p in live} for p in params
+            {
+                "name": min(info.names, key=len, default=None),  # Without wrappers' prefixes.
+                "shape": list(info.tensor.shape),
+                "dtype": plain(info.tensor.dtype),
+                "live": info.tensor in live,
+            }
+            for info in infos
         ],
         "training": training,
     }
@@ -80,10 +85,22 @@ def read(state_dict: Mapping[str, Any], ours: Mapping[str, Any], groups: Groups)
         if old["shape"] != new["shape"]:
             shapes = f"{tuple(old['shape'])} there and {tuple(new['shape'])} here"
             raise refusal(f"parameter {index} has shape {shapes}.")
+    _check_order(*([param.get("name") for param in h["params"]] for h in (theirs, ours)))
     for index, group in enumerate(saved):
         if missing := {KEY, *note_of(group).get("given", ())} - set(group):
             raise refusal(f"its group {index} lacks {', '.join(sorted(missing))}.")
     return theirs
+
+
+def _check_order(theirs: list[str | None], ours: list[str | None]) -> None:
+    """State goes by position, so the same names in another order would trade their state."""
+    if None not in ours and set(theirs) == set(ours):
+        for index, (there, here) in enumerate(zip(theirs, ours, strict=True)):
+            if there != here:
+                raise refusal(
+                    f"parameter {index} is {there} there and {here} here. Pass the parameters "
+                    "in the same order, and divide them into the same groups."
+                )
 
 
 def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any], *groups: Groups) -> list[str]:

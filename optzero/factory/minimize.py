@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from optzero.core.engine.ambient import shielded
 from optzero.core.errors import ConfigError, Fault, shown
 from optzero.core.kinds import Reshaping
 from optzero.core.node import Chain, Trait, walk
@@ -74,8 +75,8 @@ def minimize(
     if source is None and not {"chain", "preset"} & config.keys():
         config["preset"] = "lbfgs"
     optimizer = build(params, source, **config)
-    with optimizer._repeating(closure) as objective:
-        readings = _readings(optimizer, closure, objective)
+    with shielded(closure) as own, optimizer._repeating(own) as objective:
+        readings = _readings(optimizer, own, objective)
         here, steps, reason = _descend(optimizer, readings, max_steps, gtol, ftol, xtol)
         evaluations, stops = optimizer.evaluations, optimizer.stops
     return Result(here.loss, here.gradient_norm, steps, evaluations, reason, stops, optimizer)
@@ -87,6 +88,11 @@ class _Reading:
     def __init__(self, objective: Objective, chain: Chain) -> None:
         has_gradient = not any(node.has(Trait.ESTIMATES) for _, node in walk(chain, solvers=False))
         self.loss, self.point = objective.value, objective.point
+        if not any(objective.active):
+            raise RuntimeError(
+                "The closure's loss does not depend on any of `params`. Pass the very tensors "
+                "that it uses, each with requires_grad=True."
+            )
         self.params = [param.clone() for param in objective.params]
         objective = _with_penalties(objective, chain)
         self.value = objective.value

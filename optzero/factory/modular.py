@@ -5,6 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from torch._compile import _disable_dynamo
 from torch.autograd import profiler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from optzero.core.engine.ambient import in_special_mode, outside_autograd, shielded
 from optzero.core.engine.engine import Engine
 from optzero.core.engine.evaluator import Tally
 from optzero.core.engine.groups import Groups
@@ -98,6 +100,9 @@ class Modular(torch.optim.Optimizer):
     step.hooked = True  # type: ignore[attr-defined]
 
     def _step(self, closure: Callable[..., Any] | None = None) -> Any:
+        if in_special_mode():
+            with shielded(closure) as own:
+                return self._step(own)
         if not self._training:
             raise RuntimeError("The optimizer is in eval mode. Call its train() before step().")
         if self._modes_unused:
@@ -150,7 +155,7 @@ class Modular(torch.optim.Optimizer):
         """Gives the model its training parameters. Only schedule-free chains have others."""
         self._modes_unused = False
         if mode != self._training and self._has_modes():
-            with _outside_autograd():
+            with outside_autograd():
                 self._ready().set_mode(mode)
             self._training = mode
 
@@ -223,7 +228,7 @@ class Modular(torch.optim.Optimizer):
             groups = [_restored(old, new) for old, new in zip(saved, groups, strict=True)]
         keys = [key for group in saved for key in group["params"]]
         live = {p: note for p, note in zip(params, theirs["params"], strict=True) if note["live"]}
-        with _outside_autograd():
+        with outside_autograd():
             state: Saved = defaultdict(dict)
             for param, key in zip(params, keys, strict=True):
                 if entries := state_dict["state"].get(key):
@@ -274,7 +279,8 @@ class Modular(torch.optim.Optimizer):
         return [param for group in self.param_groups for param in group["params"]]
 
     def _header(self) -> dict[str, Any]:
-        return checkpoint.header(self.spec, self._params(), self._live, self._training)
+        infos = [self._infos[param] for param in self._params()]
+        return checkpoint.header(self.spec, infos, self._live, self._training)
 
     def _look(self) -> list[Any]:
         return [(list(map(id, group["params"])), group.get(KEY)) for group in self.param_groups]
@@ -301,8 +307,12 @@ class Modular(torch.optim.Optimizer):
         live = [p for p in params if p in self._live or p.requires_grad or p.grad is not None]
         live = live or [param for param in params if param.is_floating_point()] or params
         state: Saved = defaultdict(dict, {p: dict(entries) for p, entries in self.state.items()})
-        with _outside_autograd():
-            engine = self._bind(self.spec, self.param_groups, state, set(live), self._engine)
+        bind = partial(self._bind, self.spec, self.param_groups, state)
+        with outside_autograd():
+            former = self._engine
+            if former is None and self._live:  # A copy must know for whom its state was made.
+                former = bind(self._live, None)
+            engine = bind(set(live), former)
         for owner, key, why in engine.store.gaps:
             if why != "is missing":
                 warn(f"{key} of {owner.name} {why}, so it starts again.")
@@ -382,13 +392,6 @@ class Optimizer(Modular):
         words = {"weight_decay": weight_decay, "betas": betas, "eps": eps, "momentum": momentum}
         given = {name: value for name, value in {"lr": lr, **words}.items() if value is not ...}
         self._set_up(params, Spec(**given, **config))
-
-
-@contextmanager
-def _outside_autograd() -> Iterator[None]:
-    """Hosts save and switch modes while validating, and state made there could not be updated."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
 
 
 def _copied(value: Any) -> Any:

@@ -161,3 +161,30 @@ def test_a_graph_that_saved_old_parameters_fails_as_in_torch():
     optimizer.step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_gradient_penalty_is_not_taken_for_a_backward_pass(backward):
+    x = variable()
+    x.grad = torch.ones_like(x)
+    optimizer = optzero.build([x], chain=[{"SAM": {"rho": 1e-12}}], lr=0.1)
+
+    def closure():
+        loss = torch.autograd.grad(x.square().sum(), x, create_graph=True)[0].square().sum()
+        if backward:
+            optimizer.zero_grad()
+            loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    torch.testing.assert_close(x, variable() * (1 - 0.1 * 8))  # The loss is 4 x².
+
+
+@pytest.mark.parametrize("wrap", [lambda y: (y, "extra"), lambda y: [y, y], lambda y: {"loss": y}])
+def test_a_loss_in_a_container_needs_backward(wrap):
+    x = variable()
+    optimizer = optzero.build([x], chain=[], lr=0.1)
+    with pytest.raises(RuntimeError, match="did not call backward"):
+        optimizer.step(lambda: wrap(x.sum()))
+    optimizer.step(lambda: (loss := x.sum(), loss.backward(), wrap(loss))[-1])
+    torch.testing.assert_close(x, variable() - 0.1)

@@ -163,3 +163,13 @@ def test_shared_state_leaves_a_parameter_that_is_frozen():
     lbfgs.params[0].requires_grad_(False)
     saved = lbfgs.optimizer.state_dict()["state"]
     assert [i for i in saved if any(key.startswith("shared.") for key in saved[i])] == [1]
+
+
+def test_the_same_parameters_in_other_groups_are_refused():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    first, second = (
+        optzero.build(model, preset="adam", groups=[{"match": {"name": name}, "lr": 0.1}])
+        for name in ("0.*", "1.*")
+    )
+    with pytest.raises(ValueError, match=r"1\.weight there and 0\.weight here"):
+        second.load_state_dict(first.state_dict())

@@ -185,3 +185,14 @@ def test_lbfgs_reaches_the_published_minima_as_cheaply_as_scipy():
     assert [ours.problem.name for ours, _ in runs if not ours.solved] == []
     ratios = [ours.evaluations / theirs.evaluations for ours, theirs in runs if theirs.solved]
     assert np.exp(np.log(ratios).mean()) <= 1.05
+
+
+@pytest.mark.parametrize("preset", ["adam", "lbfgs", "levenberg_marquardt"])
+@pytest.mark.parametrize("slip", ["no requires_grad", "another tensor", "a float"])
+def test_a_loss_with_no_gradient_is_not_convergence(preset, slip):
+    x = torch.ones(2, requires_grad=slip != "no requires_grad")
+    given = x.detach().clone().requires_grad_() if slip == "another tensor" else x
+    given.grad = torch.ones(2)
+    closure = (lambda: x.sum().item()) if slip == "a float" else (lambda: x * x)
+    with pytest.raises(RuntimeError, match="gives no gradient|does not depend on any"):
+        optzero.minimize(closure, [given], preset=preset)

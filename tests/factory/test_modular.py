@@ -1,6 +1,7 @@
 """Modular beside torch.optim, as parameters, groups and state change under it."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -260,3 +261,22 @@ def test_the_monitor_reports_norms_and_the_first_nan():
     with pytest.warns(optzero.ChainWarning, match="1.Sqrt, in bias"):
         optimizer.step()
     assert monitor.first_nan == ("1.Sqrt", "bias")
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda run: pickle.loads(pickle.dumps(run))])
+def test_a_copy_restarts_like_its_original_when_a_parameter_thaws(duplicate):
+    params, _ = twins()
+    params[1].requires_grad_(False)
+    optimizer = optzero.build(params, preset="lbfgs")
+
+    def advance(params, optimizer):
+        for _ in range(3):
+            optimizer.step(lambda: sum((param**4).sum() for param in params))
+
+    advance(params, optimizer)
+    runs = (params, optimizer), duplicate((params, optimizer))
+    for run in runs:
+        run[0][1].requires_grad_(True)
+        with pytest.warns(optzero.ChainWarning, match="restarts"):
+            advance(*run)
+    agree(runs[0][0], runs[1][0], 0)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from optzero.core.objective import lacks_double_backward
 
@@ -74,15 +75,19 @@ def _backward_seen(params: Sequence[Tensor], check_piling: bool) -> Iterator[lis
         yield seen
         return
 
-    def look(_: Tensor) -> None:
-        grad = watched.grad
-        seen.append(check_piling and grad is not None and bool(grad.any()))
+    piling = False
 
-    handle = watched.register_hook(look)
-    try:
+    def look(_: Tensor) -> None:
+        nonlocal piling
+        grad = watched.grad
+        piling = check_piling and grad is not None and bool(grad.any())
+
+    # `autograd.grad` runs the first hook too, but it is no backward pass: it sets no `.grad`.
+    with (
+        watched.register_hook(look),
+        watched.register_post_accumulate_grad_hook(lambda _: seen.append(piling)),
+    ):
         yield seen
-    finally:
-        handle.remove()
 
 
 class KeepGraph(TorchFunctionMode):
@@ -139,6 +144,14 @@ def differentiate(
         torch.autograd.grad(loss, leaves, None, retain_graph, create_graph, allow_unused=True)
     )
     return [next(found) if param.requires_grad else None for param in params]
+
+
+def hides_loss(result: Any, params: Sequence[Tensor]) -> bool:
+    """Whether the result is a tuple, list or dict that holds a function of the parameters."""
+    parts = [] if isinstance(result, Tensor) else tree_leaves(result)
+    with torch.enable_grad():
+        terms = [part.sum() for part in parts if isinstance(part, Tensor) and part.requires_grad]
+    return any(g is not None for t in terms for g in differentiate(t, params, retain_graph=True))
 
 
 def is_cut(gradient: Tensor) -> bool:

@@ -121,6 +121,7 @@ class Evaluator:
         assert self.closure is not None
         closure = partial(self.closure, backward=backward) if self.takes_backward else self.closure
         self.tally.evaluations += 1
+        torch.clear_autocast_cache()  # It may hold casts of the parameters at another point.
         return call(closure, self.model.leaves, keep_graph, check_piling)
 
     @cached_property

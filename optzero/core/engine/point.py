@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optzero.core.engine.closure import Call, KeepGraph, differentiate, is_cut
+from optzero.core.engine.closure import Call, KeepGraph, differentiate, hides_loss, is_cut
 from optzero.core.engine.evaluator import Evaluator
 from optzero.core.engine.ranks import is_sharded
 from optzero.core.errors import warn
@@ -155,15 +155,21 @@ class Point(Objective):
             except RuntimeError as error:
                 if "a second time" not in str(error):
                     raise
+        if all(grad is None for grad in call.grads) and hides_loss(call.result, model.leaves):
+            raise RuntimeError(
+                f"The closure returned a {type(call.result).__name__} and did not call backward. "
+                "Call backward in it, or return one tensor: the loss, or all the residuals."
+            )
         if call.touched:  # It wrote zeros: the gradient at a stationary point.
             return call.grads
         # As in torch, a closure may just return the loss of a backward pass that came before it.
-        if not model.probes or call.result is None:
+        repeater = model.probes or (self._trials is not None and "minimize")
+        if not repeater or call.result is None:
             return call.grads
-        if self._step is not None and not self.loss.isfinite():  # It gave up on a trial point.
+        if (self._step is not None or not model.probes) and not self.loss.isfinite():  # It gave up.
             return [torch.full_like(data, torch.nan) for data in model.data]
         raise RuntimeError(
-            f"{model.probes} evaluates the closure again, but the closure gives no gradient: it "
+            f"{repeater} evaluates the closure again, but the closure gives no gradient: it "
             "neither called backward nor returned a loss that can be differentiated. Compute the "
             "loss inside it."
         )
