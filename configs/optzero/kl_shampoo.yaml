@@ -3,3 +3,5 @@ _target_: optzero.Optimizer
 lr: 3e-3
 weight_decay: 0.01
 chain: [KLShampoo, WeightDecay]
+nodes:
+  KLShampoo: {init_factor: null}  # A fixed start takes a hundred steps to forget.

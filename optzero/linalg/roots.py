@@ -1,9 +1,14 @@
-"""Factorisations of stacks of matrices. None raises: a matrix that fails gives NaNs."""
+"""Factorisations of stacks of matrices. None raises: a matrix that fails gives NaNs.
+
+Of a symmetric matrix only the lower triangle is read.
+"""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+from optzero.linalg.symmetric import mirrored, symmetric_product
 
 _NOISE = 8  # Computed eigenvalues are off by up to about this many roundings of the largest.
 _SHIFT = 1e-7  # Far above the rounding of float64, and no more than that of float32.
@@ -58,7 +63,7 @@ def inverse_root(stack: Tensor, root: float, pseudo: bool = False) -> Tensor:
         if pseudo:
             scales = scales.where(values > noise * max(values.shape[1], _NOISE), 0)
         half = vectors * scales.where(noise > limits.tiny, 1)[:, None]
-        return half.bmm(half.mT)
+        return symmetric_product(half, half.mT)
 
     return guarded(power, stack)
 
@@ -90,7 +95,7 @@ def power_step(stack: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
 
     A slight shift of the spectrum keeps rounding from choosing what becomes of a null space.
     """
-    power = stack.bmm(basis)
+    power = mirrored(stack).bmm(basis)
     estimates = (basis * power).sum(1, keepdim=True)
     shift = (estimates.amax(2, keepdim=True) * _SHIFT).clamp_(min=torch.finfo(stack.dtype).tiny)
     order = estimates.maximum(shift).argsort(dim=2, descending=True, stable=True)

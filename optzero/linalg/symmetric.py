@@ -6,12 +6,14 @@ from torch import Tensor
 
 # Narrower panels skip more of the product, but run further below the processor's peak.
 _PANEL_ROWS = 128
+# With a shorter inner side, mirroring an entry costs as much as computing it.
+_MIRROR_DEPTH = 512
 
 
 def symmetric_product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for stacks of matrices, where the result is symmetric."""
     size = left.shape[1]
-    if size < 2 * _PANEL_ROWS or not left.is_cpu:
+    if size < 2 * _PANEL_ROWS or left.shape[2] < _MIRROR_DEPTH or not left.is_cpu:
         return left.bmm(right)
     product = left.new_empty(len(left), size, size)
     for start, stop in _panels(size):
@@ -22,14 +24,21 @@ def symmetric_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def add_gram_(total: Tensor, rows: Tensor, keep: float, gain: float) -> None:
-    """`total = keep * total + gain * rows @ rowsᵀ`, for stacks of matrices."""
+    """`total = keep * total + gain * rows @ rowsᵀ`, right in the lower triangle alone.
+
+    That is all that `eigh` reads. For other uses, see `mirrored`.
+    """
     if rows.shape[1] < 2 * _PANEL_ROWS or not rows.is_cpu:
         total.baddbmm_(rows, rows.mT, beta=keep, alpha=gain)
         return
     for start, stop in _panels(rows.shape[1]):
         for matrix, own in zip(total, rows, strict=True):
             matrix[start:stop, :stop].addmm_(own[start:stop], own[:stop].T, beta=keep, alpha=gain)
-        total[:, :start, start:stop] = total[:, start:stop, :start].mT
+
+
+def mirrored(stack: Tensor) -> Tensor:
+    """The symmetric matrices that have these lower triangles."""
+    return stack.tril().add_(stack.tril(-1).mT)
 
 
 def _panels(size: int) -> Iterator[tuple[int, int]]:

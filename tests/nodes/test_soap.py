@@ -10,7 +10,6 @@ import torch
 import optzero
 from tests.nodes.matrices import close, cosine, gradients, moves, outputs, power
 
-
 # The nodes shift each statistic's spectrum by 1e-7 of its top, and these references do not.
 SHIFTED = 1e-5
 
@@ -59,6 +58,19 @@ def test_rounding_does_not_choose_the_basis_of_a_null_space(name, shape):
     """Or else ranks that add up a batch in another order would leave one process's path."""
     grads, node = gradients(shape), {name: {"precond_freq": 2}}
     close(outputs(node, grads + 1e-15 * gradients(shape, seed=1)), outputs(node, grads), 1e-6)
+
+
+@pytest.mark.parametrize(("shape", "side"), [((3, 7), 0), ((7, 3), 1), ((4, 4), 1)])
+def test_one_sided_soap_rotates_the_shorter_side(shape, side):
+    grads = gradients(shape)
+    found = outputs({"SOAP": {"precond_freq": 3, "one_sided": True}}, grads)
+    close(found, soap(grads, [side]), SHIFTED)
+
+
+def test_soap_with_statistics_that_are_added_up_in_panels(monkeypatch):
+    monkeypatch.setattr("optzero.linalg.symmetric._PANEL_ROWS", 2)
+    grads = gradients((5, 5))
+    close(outputs({"SOAP": {"precond_freq": 3}}, grads), soap(grads, [0, 1]), SHIFTED)
 
 
 def test_cautious_soap_is_soap_masked_by_the_gradient(tmp_path):
@@ -156,5 +168,7 @@ def test_heavyball_settles_on_the_same_direction(preset, peer, settings, agreeme
     with torch.compiler.set_stance("force_eager"), torch.random.fork_rng():
         torch.manual_seed(0)
         theirs = run(partial(getattr(heavyball, peer), weight_decay=0, **settings))[-30:]
-    assert cosine(run(partial(optzero.build, preset=preset, weight_decay=0))[-30:], theirs) > agreement
+    assert (
+        cosine(run(partial(optzero.build, preset=preset, weight_decay=0))[-30:], theirs) > agreement
+    )
     assert cosine(run(partial(torch.optim.SGD, momentum=0.9))[-30:], theirs) < agreement

@@ -31,6 +31,9 @@ class _InEigenbasis(PerTensor):
     eps: Epsilon = Field(1e-8, description="Added to the root.")
     precond_freq: Count = Field(10, description="Steps from one refresh of the bases to the next.")
     max_dim: int = Field(10000, ge=1, description="A longer side is not rotated.")
+    one_sided: bool = Field(
+        False, description="Whether to rotate the shorter side alone, which costs far less."
+    )
     precondition_1d: bool = Field(False, description="Whether vectors are rotated too.")
     words = {"betas": ("beta1", "beta2"), "eps": "eps"}
     stacks = True
@@ -47,7 +50,10 @@ class _InEigenbasis(PerTensor):
     def _rotated_sides(self, shape: tuple[int, ...]) -> list[int]:
         if len(shape) < 2 and not self.precondition_1d:
             return []
-        return [side for side, size in enumerate(matrix_shape(shape)) if 2 <= size <= self.max_dim]
+        sizes = matrix_shape(shape)
+        sides = [side for side, size in enumerate(sizes) if 2 <= size <= self.max_dim]
+        # Of equal sides the columns are kept: a layer's inputs are the more correlated.
+        return [int(sizes[1] <= sizes[0])] if self.one_sided and len(sides) == 2 else sides
 
     def _sides(self, name: str, state: State) -> Sides:
         sides = self._rotated_sides(state.mean.shape[1:])
