@@ -4,3 +4,5 @@ _target_: optzero.Optimizer
 lr: 1.0
 weight_decay: 0.0
 chain: [L2Penalty, Newton, LevenbergMarquardt]
+nodes:
+  LevenbergMarquardt: {radius: 1.0}

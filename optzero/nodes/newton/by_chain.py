@@ -43,7 +43,7 @@ class NewtonSolver(NewtonSystem):
     reset_solver: bool = Field(False, description="Clears the solver's state at every step.")
     shorthand = "solver"
     slots = {**NewtonSystem.slots, "solution": zeros}
-    example = {"lr": 1.0, "chain": ["NewtonSolver", "StrongWolfe"]}
+    example = {"lr": 1.0, "chain": [{"NewtonSolver": {"maxiter": 3}}, "StrongWolfe"]}
 
     def solve(self, hessian: Curvature, target: Tensor, state: State) -> Tensor:
         scale = target.abs().max()

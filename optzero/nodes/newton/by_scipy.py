@@ -33,7 +33,8 @@ class ScipyNewtonCG(NewtonSystem):
     kwargs: dict[str, Any] = Field({}, description="Its keywords, such as rtol and maxiter.")
     shorthand = "solver"
     slots = {**NewtonSystem.slots, "solution": zeros}
-    example = {"lr": 1.0, "chain": ["ScipyNewtonCG", "StrongWolfe"]}
+    example = {"lr": 0.5, "chain": [{"ScipyNewtonCG": {"kwargs": {"rtol": 0.1}}}]}
+    exempt = {"kwargs": "The suite cannot invent keywords that SciPy would take."}
 
     @field_validator("kwargs")
     @classmethod
@@ -98,7 +99,8 @@ def _solved(
         return vector.to("cpu", torch.float64, copy=True).numpy()
 
     def matvec(vector: Any) -> Any:
-        image = product(torch.tensor(vector).reshape(-1).to(target))
+        image = torch.tensor(vector).reshape(-1).to(target)
+        image = product(image) if image.any() else image
         if not image.isfinite().all():
             raise FloatingPointError  # Some solvers would go on to their last iteration.
         return on_host(image)

@@ -47,7 +47,7 @@ class NewtonNewton(SolvesOrOffers, Dense):
     slots = {"hessian_products": number(0)}
     alternative = "NewtonCG"
     solving_fields = ("search_negative", "eigval_fn")
-    example = {"lr": 1.0, "chain": ["NewtonNewton", "StrongWolfe"]}
+    example = {"lr": 1.0, "chain": [{"NewtonNewton": {"reg": 0.01}}, "Backtracking"]}
     exempt = {"vectorize": "It trades memory for speed, and leaves the result as it is."}
 
     def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:

@@ -51,7 +51,7 @@ class NewtonCG(TruncatedNewton):
     shorthand = "solver"
     traits = Trait.HESSIAN | Trait.OFFERS_CURVATURE
     solving_fields = ("tol", "maxiter", "solver", "truncate")
-    example = {"lr": 1.0, "chain": ["NewtonCG", "StrongWolfe"]}
+    example = {"lr": 1.0, "chain": [{"NewtonCG": {"tol": 0.1}}, "StrongWolfe"]}
 
     def curvature(self, state: State) -> Curvature:
         self.warn_unused(state)
@@ -73,7 +73,7 @@ class NystromPCG(TruncatedNewton):
     rank: Count = Field(20, description="Products in the sketch, and vectors held.")
     shorthand = "rank"
     traits = Trait.HESSIAN | Trait.RANDOM
-    example = {"lr": 1.0, "chain": ["NystromPCG", "StrongWolfe"]}
+    example = {"lr": 1.0, "chain": [{"NystromPCG": {"rank": 4, "tol": 0.1}}, "StrongWolfe"]}
 
     def iterate(self, hessian: Curvature, target: Tensor, state: State) -> Solution:
         probes = state.sample("normal", target[:, None].expand(-1, min(self.rank, len(target))))

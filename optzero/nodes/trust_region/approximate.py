@@ -25,19 +25,22 @@ class TrustCG(TrustRegion):
     """Runs conjugate gradients on `B s = u` up to the boundary or negative curvature.
 
     Steihaug, 1983, and Toint, 1981. It only multiplies by the curvature `B`, so it holds a few
-    vectors and no matrix.
+    vectors and no matrix. It solves loosely far from a minimum, and more closely as `u` shrinks,
+    which keeps convergence superlinear (Nocedal and Wright, 2006, algorithm 7.2).
     """
 
     tol: Annotated[float, SearchRange(1e-8, 0.5, log=True)] = Field(
-        1e-6, ge=0, lt=1, description="Stops when the residual is this share of `‖u‖`."
+        0.1, ge=0, lt=1, description="Stops at a residual of `min(tol, sqrt(‖u‖))` times `‖u‖`."
     )
     maxiter: Count = Field(500, description="Most iterations for one trial, each with one product.")
     example = {"lr": 1.0, "chain": ["NewtonCG", "TrustCG"]}
 
     def subproblem(self, curvature: Curvature, gradient: Tensor, state: State) -> Subproblem:
+        tol = min(self.tol, math.sqrt(length(gradient)))
+
         def solve(radius: float) -> tuple[Tensor, float, float]:
             step, _ = conjugate_gradients(
-                curvature.__matmul__, gradient, self.tol, self.maxiter, radius=radius
+                curvature.__matmul__, gradient, tol, self.maxiter, radius=radius
             )
             if not step.any():
                 return steepest(gradient)(radius)

@@ -5,12 +5,13 @@ from pydantic import Field
 from torch import Tensor
 
 from optzero.core.curvature import Curvature
+from optzero.core.fields import Positive
 from optzero.core.kinds import Dense
 from optzero.core.registry import register
 from optzero.core.slots import zeros
 from optzero.core.state import State
 from optzero.linalg.krylov import length
-from optzero.nodes.trust_region.search import Subproblem, TrustRegion
+from optzero.nodes.trust_region.search import FIRST_RADIUS, Subproblem, TrustRegion
 
 
 class ExactRegion(TrustRegion, Dense):
@@ -30,6 +31,7 @@ class LevenbergMarquardt(ExactRegion):
     trust region of Moré and Sorensen, 1983, which leaves saddles even where the gradient is zero.
     """
 
+    radius: Positive | None = Field(None, description=FIRST_RADIUS)
     scale: bool = Field(
         False,
         description="`D²` is the largest `abs(diag(B))` so far, not `I`: units no longer matter.",
@@ -68,7 +70,7 @@ class CubicRegularization(ExactRegion):
     whatever the scale of the loss, a step is at most 1.62 times as long as the radius.
     """
 
-    example = {"lr": 1.0, "chain": ["Newton", "CubicRegularization"]}
+    example = {"lr": 1.0, "chain": ["BFGS", {"CubicRegularization": {"radius": 10}}]}
 
     def subproblem(self, curvature: Curvature, gradient: Tensor, state: State) -> Subproblem | None:
         self.check_model(curvature, len(gradient))

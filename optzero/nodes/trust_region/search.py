@@ -20,6 +20,8 @@ from optzero.linalg.krylov import length
 Subproblem = Callable[[float], tuple[Tensor, float, float]]
 """From a radius to a step, the decrease that the model predicts, and the step's length."""
 
+FIRST_RADIUS = "The first radius, which `lr` multiplies. Null: `max(‖p‖, 1)`."
+
 
 class TrustRegion(Search):
     """Nocedal and Wright, 2006, algorithm 4.1, repeated within one step until a trial is accepted.
@@ -27,15 +29,17 @@ class TrustRegion(Search):
     The slot `trusted` holds the radius for the next step, before `lr` multiplies it.
     """
 
-    radius: Positive | None = Field(
-        None, description="The first radius; `lr` multiplies it. Null: `max(‖p‖, 1)`."
-    )
+    radius: Positive | None = Field(1.0, description=FIRST_RADIUS)
     max_radius: Positive | None = Field(None, description="The largest radius. Null: no limit.")
     eta: Annotated[float, SearchRange(1e-4, 0.2, log=True)] = Field(
         1e-4, ge=0, lt=1, description="The share of the predicted decrease that a step must reach."
     )
     shrink: Annotated[float, SearchRange(0.1, 0.7)] = Field(
-        0.25, gt=0, lt=1, description="Factor on the radius below 1/4 of the predicted decrease."
+        0.5,
+        gt=0,
+        lt=1,
+        description="Factor on the radius below 1/4 of the predicted decrease. It is squared "
+        "after the first trial of a step.",
     )
     grow: Annotated[float, SearchRange(1.5, 4)] = Field(
         2.0, ge=1, description="Factor on the radius above 3/4 of the predicted decrease."
@@ -98,7 +102,9 @@ class TrustRegion(Search):
                     ratio = (here.value - trial.value) / predicted
             accepted = ratio > self.eta and bool(trial.gradient.isfinite().all())
             if not accepted or ratio < 0.25:
-                radius = self.shrink * (size if 0 < size < radius else radius)
+                radius = self.shrink ** (2 if attempt else 1) * (
+                    size if 0 < size < radius else radius
+                )
             elif ratio > 0.75:
                 radius = max(radius, min(self.grow * size, limit))
             state.trusted = radius / state.lr
