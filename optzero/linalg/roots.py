@@ -26,7 +26,7 @@ def guarded(
         try:
             if finite(matrices).all():
                 return function(matrices)
-        except torch.linalg.LinAlgError:
+        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
             pass
         return matrices.new_full((len(matrices), *(shape or matrices.shape[1:])), torch.nan)
 
