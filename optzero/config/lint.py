@@ -22,6 +22,11 @@ def _rewrites(node: Node) -> bool:
     return not _reshapes(node) and not node.has(Trait.GUARDS) and not node.has(Trait.OBSERVES)
 
 
+def _alters_step(node: Node) -> bool:
+    """Nodes that decay or ignore scale have their own warnings when they follow `lr`."""
+    return _rewrites(node) and not node.has(Trait.DECAYS) and not node.has(Trait.IGNORES_SCALE)
+
+
 # What an earlier node on the route is, what a later one is, and why the two sit badly together.
 _DOUBTFUL: tuple[tuple[Test, Test, str], ...] = (
     (
@@ -50,6 +55,12 @@ _DOUBTFUL: tuple[tuple[Test, Test, str], ...] = (
         _has(Trait.SCALES),
         _has(Trait.IGNORES_SCALE),
         "{later} ignores the scale of its input, so it undoes {earlier}. Move it earlier.",
+    ),
+    (
+        _has(Trait.MODES),
+        _alters_step,
+        "{later} changes the step of {earlier}, whose average then no longer matches the "
+        "parameters. Move it inside {earlier}.",
     ),
     (
         _rewrites,

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.autograd import profiler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -32,7 +32,7 @@ from optzero.factory import checkpoint
 from optzero.factory.explain import explain
 from optzero.factory.groups import KEY, announce, defaults_of, divided, note_of, overrides_of
 from optzero.factory.hosts import unwrapping, warn_if_lightning_ignores_modes
-from optzero.factory.params import read_groups
+from optzero.factory.params import batch_norms, read_groups, refuse_shared_memory
 from optzero.factory.spec import Spec
 
 M = TypeVar("M", bound="Modular")
@@ -66,8 +66,7 @@ class Modular(torch.optim.Optimizer):
         self._training = True
         self._live: dict[Tensor, None] = {}  # The parameters that have state.
         probes = any(node.has(Trait.PROBES) for _, node in walk(spec.blueprint.chain))
-        modules = params.modules() if probes and isinstance(params, nn.Module) else ()
-        self._norms = [m for m in modules if getattr(m, "track_running_stats", False)]
+        self._norms = batch_norms(params) if probes else []
         self._start_afresh()
         self._building = True
         super().__init__(groups, defaults_of(spec.blueprint))
@@ -336,6 +335,7 @@ class Modular(torch.optim.Optimizer):
             for index, (tensor, group) in enumerate(pairs)
             if tensor in live
         ]
+        refuse_shared_memory(params)
         settings = Groups(blueprint.chain, [overrides_of(group) for group in groups])
         settings.read(groups)
         return Engine(

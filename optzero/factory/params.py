@@ -7,8 +7,11 @@ from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from optzero.config.plain import is_omegaconf, plain
+from optzero.core.engine.params import Param
+from optzero.core.engine.ranks import local
 from optzero.core.selector import ParamInfo, ParamRole
 
 _WRAPPERS = re.compile(r"^(module\.)+|_orig_mod\.|_checkpoint_wrapped_module\.")
@@ -32,6 +35,25 @@ def read_groups(params: Any) -> tuple[list[dict[str, Any]], dict[Tensor, ParamIn
     infos: dict[Tensor, ParamInfo] = {}
     groups = [_group(group, infos) for group in given]
     return groups, _with_roles(infos)
+
+
+def batch_norms(params: Any) -> list[nn.Module]:
+    """The layers that count each forward pass, in any module that was passed."""
+    models = [item for item in tree_leaves(params) if isinstance(item, nn.Module)]
+    layers = (layer for model in models for layer in model.modules())
+    return [layer for layer in layers if getattr(layer, "track_running_stats", False)]
+
+
+def refuse_shared_memory(params: Iterable[Param]) -> None:
+    """In a bucket, the step of one would overwrite that of the other."""
+    owners: dict[tuple[object, int], Param] = {}
+    for param in params:
+        address = local(param.home).data_ptr() if param.size else 0
+        if address and (first := owners.setdefault((param.device, address), param)) is not param:
+            raise ValueError(
+                f"{first.name} and {param.name} are two parameters on the same memory. Tie "
+                "weights by assigning the Parameter itself, and copy them with clone()."
+            )
 
 
 def _ordered(items: Iterable[Any]) -> list[Any]:

@@ -4,13 +4,13 @@ import math
 from typing import Annotated
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn.functional import pad
 
 from optzero.core.fields import SearchRange
 from optzero.core.kinds import Projection
-from optzero.core.node import Trait, walk
+from optzero.core.node import Trait, label, walk
 from optzero.core.registry import register
 from optzero.core.state import State
 
@@ -118,6 +118,16 @@ class TensorNormsProjection(Projection):
     """
 
     example = {"lr": 0.01, "chain": [{"TensorNormsProjection": "Adam"}]}
+
+    @model_validator(mode="after")
+    def _check_modes(self) -> "TensorNormsProjection":
+        for _, node in walk(self.modules, solvers=False):
+            if node.has(Trait.MODES):
+                raise ValueError(
+                    f"{label(node)} averages points, but a norm has a new direction at each step. "
+                    f"Put the projection inside {label(node)}."
+                )
+        return self
 
     def shapes(self, shapes: list[Shape]) -> list[Shape]:
         return [(len(shapes),)]

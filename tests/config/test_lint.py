@@ -68,6 +68,7 @@ def test_every_route_applies_lr_once(chain, expected):
         (["LR", Around(modules=A)], "chain.1: Around applies lr"),
         ([Fork(left=n.LR(0.1), right=n.LR(0.2))], "lr is 0.2 here and 0.1 at .*StepSize"),
         ([Solve(solver=n.LR(0.1))], "a solver never sees lr"),
+        ([{"TensorNormsProjection": "ScheduleFree"}], "Put the projection inside ScheduleFree"),
         ([A, Trust], "chain.1: Trust needs curvature"),
         ([Trust, Model], "chain.0: Trust needs curvature"),
         ([Model, Fork(left=Trust)], "Trust needs curvature"),
@@ -89,6 +90,8 @@ def test_chains_that_cannot_work(chain, expected):
         (["LR", Blind], "chain.1: Blind ignores the scale"),
         ([A, Bend], "chain.1: Bend changes the objective, but not the update"),
         ([A, Guard], "chain.1: Guard protects only"),
+        (["ScheduleFree", Clip], "chain.1: Clip changes the step of ScheduleFree"),
+        (["ScheduleFree", Decay], "chain.1: Decay comes after ScheduleFree"),
         ([Plain(inner="LR")], "chain.0.inner.0: LR applies lr inside an operand"),
     ],
 )

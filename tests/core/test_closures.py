@@ -108,12 +108,13 @@ def test_differences_stand_in_where_autograd_cannot(backward, reference, reason)
         product([x], closure, hvp_method="autograd")
 
 
-def test_repeated_evaluations_share_dropout_masks_and_count_once_in_batch_norm():
+@pytest.mark.parametrize("given", [lambda m: m, list, lambda m: [{"params": m}]])
+def test_repeated_evaluations_share_dropout_masks_and_count_once_in_batch_norm(given):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 1))
     data, masks = torch.randn(16, 4), []
     model[2].register_forward_hook(lambda _, __, output: masks.append(output == 0))
-    optimizer = optzero.build(model, preset="lbfgs")
+    optimizer = optzero.build(given(model), preset="lbfgs")
     optimizer.step(lambda: model(data).square().mean())
     count = len(masks)
     assert count > 1 and all(torch.equal(mask, masks[0]) for mask in masks)

@@ -280,3 +280,21 @@ def test_a_copy_restarts_like_its_original_when_a_parameter_thaws(duplicate):
         with pytest.warns(optzero.ChainWarning, match="restarts"):
             advance(*run)
     agree(runs[0][0], runs[1][0], 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_low_precision_keeps_an_infinite_entry_and_forgets_a_nan(dtype):
+    param = torch.tensor([1, -torch.inf], dtype=dtype, requires_grad=True)
+    optimizer = optzero.build([param], chain=[], lr=0.25)
+    param.grad = torch.tensor([torch.nan, 0], dtype=dtype)
+    optimizer.step()
+    param.data[0], param.grad[0] = 1, 1
+    optimizer.step()
+    assert param.tolist() == [0.75, -torch.inf]
+
+
+def test_two_parameters_on_the_same_memory_are_refused():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight.data = model[0].weight.data
+    with pytest.raises(ValueError, match=r"0\.weight and 1\.weight .* same memory"):
+        optzero.build(model, preset="sgd")

@@ -93,5 +93,6 @@ def subtract(param: Tensor, update: Tensor, rounding: Tensor | None) -> None:
     if type(after) is not Tensor:  # It is being traced.
         # A compiler may skip a cast down and up again. It cannot skip one whose bits are read.
         after = after.view(torch.int16).clamp(min=-(2**15)).view(param.dtype)
-    rounding.copy_(change - (after.to(update.dtype) - before))
+    # An infinite entry, as in a mask, has no rounding error, and a NaN must not outlast its cause.
+    rounding.copy_((change - (after.to(update.dtype) - before)).nan_to_num_(0, 0, 0))
     param.copy_(after)
