@@ -71,14 +71,15 @@ def test_quadratic_is_solved_in_one_step(name, method):
 
 
 @pytest.mark.parametrize(
-    "name", [{"NewtonSolver": {"maxiter": 20}}, "ScipyNewtonCG", "NewtonNewton"]
+    ("name", "fields"),
+    [("NewtonSolver", {"maxiter": 20}), ("ScipyNewtonCG", {}), ("NewtonNewton", {})],
 )
-def test_default_tolerances_are_met_in_one_step(name):
-    run = Run(name)
+def test_default_tolerances_are_met_in_one_step(name, fields):
+    run = Run({name: fields})
     run.step()
     # NewtonSolver's `tol` bounds the square of the gradient that is left.
     assert (A @ run.x).square().sum() <= 1e-3 * (A @ START).square().sum()
-    assert list(run.optimizer.stops.values()) == ["converged"]
+    assert run.optimizer.stops[name] == "converged"
 
 
 @EACH_SOLVER
@@ -318,3 +319,18 @@ def test_agrees_with_torchzero(name, fields):
 
     peer.step(closure)
     assert_close(Run(optzero.registry[name](**fields), loss=quartic).step(), START - x.detach())
+
+
+def test_hpu_estimate_agrees_with_torchzero_after_the_first_step():
+    tz = pytest.importorskip("torchzero")
+    x, run = START.clone().requires_grad_(), Run("HpuEstimate", loss=quartic)
+    peer = tz.Optimizer([x], tz.m.HpuEstimate())
+    steps = []
+    for point in (START, START.cos(), START.sin()):
+        x.data.copy_(point)
+        run.x.data.copy_(point)
+        x.grad = torch.func.grad(quartic)(point)
+        peer.step()
+        steps.append((run.step(), point - x.detach()))
+    for ours, theirs in steps[1:]:
+        assert_close(ours, theirs)

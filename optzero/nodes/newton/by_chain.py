@@ -27,7 +27,8 @@ class NewtonSolver(NewtonSystem):
     """
 
     solver: Solver = Field(
-        ("LBFGS", "StrongWolfe"), description="The chain that minimises the residual."
+        ("LBFGS", "StrongWolfe"),  # type: ignore[arg-type]  # Validation looks the names up.
+        description="The chain that minimises the residual.",
     )
     maxiter: Count | None = Field(
         None, description="Most steps of the solver. Null: the number of variables."

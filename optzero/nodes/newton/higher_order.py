@@ -39,7 +39,9 @@ class NewtonNewton(SolvesOrOffers, Dense):
         description="If the last matrix is symmetric with negative eigenvalues, gives the mean of "
         "`abs(λ)*q` over their pairs, each signed along the right-hand side.",
     )
-    vectorize: bool = Field(True, description="Forms a matrix in one batched backward pass.")
+    vectorize: bool = Field(
+        True, description="Forms a matrix in one batched pass, where that fits in max_entries."
+    )
     eigval_fn: Function | None = Field(
         None, description="Maps the last matrix's eigenvalues; singular values if not symmetric."
     )
@@ -48,7 +50,10 @@ class NewtonNewton(SolvesOrOffers, Dense):
     alternative = "NewtonCG"
     solving_fields = ("search_negative", "eigval_fn")
     example = {"lr": 1.0, "chain": [{"NewtonNewton": {"reg": 0.01}}, "Backtracking"]}
-    exempt = {"vectorize": "It trades memory for speed, and leaves the result as it is."}
+    exempt = {
+        "vectorize": "It trades memory for speed, and leaves the result as it is.",
+        "search_negative": "The last matrix of the suite's problem is not symmetric.",
+    }
 
     def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
         self.check_fits(shape[0], shape[0])
@@ -76,7 +81,9 @@ class NewtonNewton(SolvesOrOffers, Dense):
             x, shift = traced.gradient, self.reg * torch.ones_like(state.grad).diag()
             with torch.enable_grad():
                 for later in reversed(range(self.order - 1)):
-                    matrix = traced.trace.jacobian(x, self.vectorize, later > 0) + shift
+                    # A batched pass holds every derivative of its order at once.
+                    batched = self.vectorize and len(x) ** (self.order - later) <= self.max_entries
+                    matrix = traced.trace.jacobian(x, batched, later > 0) + shift
                     matrices.append(matrix.detach())
                     x = _solved(matrix, x) if later else x
         except RuntimeError as error:

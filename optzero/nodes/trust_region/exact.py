@@ -70,7 +70,7 @@ class CubicRegularization(ExactRegion):
     whatever the scale of the loss, a step is at most 1.62 times as long as the radius.
     """
 
-    example = {"lr": 1.0, "chain": ["BFGS", {"CubicRegularization": {"radius": 10}}]}
+    example = {"lr": 1.0, "chain": ["Newton", {"CubicRegularization": {"radius": 100}}]}
 
     def subproblem(self, curvature: Curvature, gradient: Tensor, state: State) -> Subproblem | None:
         self.check_model(curvature, len(gradient))
