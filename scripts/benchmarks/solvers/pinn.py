@@ -73,7 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("presets", nargs="*", default=["adam_then_lbfgs", "ssbroyden"])
     parser.add_argument("--seconds", type=float, default=20, help="CPU time of each run")
-    parser.add_argument("--lrs", type=float, nargs="*", default=[0.003, 0.01, 0.03, 0.1])
+    parser.add_argument("--lrs", type=float, nargs="*", default=[0.003, 0.01, 0.03, 0.1, 0.3])
     parser.add_argument("--no-torch-lbfgs", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
