@@ -35,6 +35,10 @@ class ConfigError(ValueError):
     def __str__(self) -> str:
         return "\n".join(map(str, self.faults))
 
+    def __repr__(self) -> str:
+        """Hydra 1.3 shows the user this, and not the `str`."""
+        return f"{type(self).__name__}: {self}"
+
 
 class ChainWarning(UserWarning):
     """A chain that runs, but probably not as its author meant."""

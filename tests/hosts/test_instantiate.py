@@ -175,6 +175,25 @@ def test_a_leftover_that_means_something_is_refused_with_the_override_that_remov
         instantiate(cfg, network().parameters(), _convert_=convert)
 
 
+def test_a_changed_type_leaves_a_field_behind_and_the_printed_override_removes_it():
+    label = "model.optimizer.nodes.main"
+    chain = ["model.optimizer.chain=[main]", f"+{label}={{type: Adam, amsgrad: true}}"]
+    overrides = ["~model/optimizer", ADAMW, "model.optimizer.weight_decay=0", *chain]
+    overrides.append(f"{label}.type=Sign")
+    with pytest.raises(REFUSAL, match=r"nodes.main.amsgrad: .*'~nodes.main.amsgrad"):
+        made(compose("grouped", *overrides).model.optimizer, network().parameters())
+
+    model, cfg = network(), compose("grouped", *overrides, f"~{label}.amsgrad").model.optimizer
+    moved = train(model, made(cfg, model.parameters()), batches(1)) - weights(network())
+    assert_same(moved.abs(), torch.full_like(moved, 1e-3))
+
+
+def test_an_lr_that_is_no_number_is_named():
+    cfg = compose("grouped", ADAMW, "model.optimizer.lr=fast").model.optimizer
+    with pytest.raises(REFUSAL, match=r"lr: .*fast"):
+        made(cfg, network().parameters())
+
+
 def test_the_hosts_group_can_be_dropped_with_all_its_leftovers():
     cfg = compose("grouped", "~model/optimizer", ADAMW).model.optimizer
     model = network()

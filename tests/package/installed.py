@@ -17,7 +17,7 @@ import torch  # noqa: E402
 import optzero  # noqa: E402
 
 assert Path(optzero.__file__).is_relative_to(sys.prefix), optzero.__file__
-assert list(optzero.presets) == presets
+assert list(optzero.presets) == presets, set(optzero.presets) ^ set(presets)
 for name, config in zip(presets, configs, strict=True):
     optimizer = instantiate(config.model.optimizer, torch.nn.Linear(2, 2))
     assert optimizer.spec == optzero.Spec(preset=name), name
