@@ -53,7 +53,7 @@ class Run:
 
     @property
     def first_solved(self) -> int:
-        """The evaluation that first met a minimum. Unlike the total, no stopping rule affects it."""
+        """The evaluation that first met a minimum. No stopping rule affects this count."""
         return 1 + next(i for i, loss in enumerate(self.losses) if self.problem.solved_by(loss))
 
     def __str__(self) -> str:
