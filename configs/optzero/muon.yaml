@@ -1,12 +1,11 @@
-# Muon (Jordan et al., 2024) for hidden matrices, and AdamW for embeddings, the head and vectors.
-# The two share lr, so Muon's step is scaled to AdamW's size (Liu et al., 2025): this is
-# torch.optim.Muon(lr=3e-3, adjust_lr_fn="match_rms_adamw"). Its own defaults learn far more slowly.
+# Muon (Jordan et al., 2024) for hidden matrices, with the defaults of torch.optim.Muon, and AdamW
+# for embeddings, the head and vectors. These defaults suit long runs: short ones do better at an lr
+# near 0.02, or with nodes.Orthogonalize.scale: match_rms_adamw and the lr that suits AdamW.
 _target_: optzero.Optimizer
-lr: 3e-3
+lr: 1e-3
 weight_decay: 0.1
 momentum: 0.95
 betas: [0.9, 0.95]
 chain: [Split, WeightDecay]
 nodes:
   Split: {match: {role: hidden}, then: [NAG, Orthogonalize], otherwise: Adam}
-  Orthogonalize: {scale: match_rms_adamw}

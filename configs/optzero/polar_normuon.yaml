@@ -1,8 +1,9 @@
-# NorMuon made cheaper: four steps of Polar Express, and a shorter momentum, which suits short runs.
+# NorMuon made cheaper: four steps of Polar Express, and shorter momenta, which suit short runs.
 _target_: optzero.Optimizer
-lr: 3e-3
+lr: 1e-2
 weight_decay: 0.01
-betas: [0.9, 0.95]
+momentum: 0.85
+betas: [0.8, 0.95]
 chain: [Split, WeightDecay]
 nodes:
   Split: {match: {role: hidden}, then: [NAG, Orthogonalize, NorMuon], otherwise: Adam}

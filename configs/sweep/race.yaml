@@ -5,10 +5,10 @@ defaults:
   - override /task: text
 
 threads: 1
-warmup: 20
+warmup: 30
 hydra:
   sweeper:
     params:
-      optimizer: adamw,schedule_free_adamw,soap,kl_shampoo,muon,one_sided_soap,polar_normuon,soap_muon
-      optimizer.lr: 2.5e-3,5e-3,1e-2,2e-2
+      optimizer: adamw,schedule_free_adamw,soap,kl_shampoo,muon,polar_normuon,schedule_free_soap
+      optimizer.lr: 1.25e-3,2.5e-3,5e-3,1e-2,2e-2
       seed: 0,1,2

@@ -6,6 +6,7 @@ there directly leaves no guards to check at each call, and so nothing that could
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -94,6 +95,7 @@ def _compile(links: Sequence[Link], tile: Tile, inputs: list[Tensor], last: bool
     device = tile.streams["update"].device.type
     if device in _broken_devices:
         return None
+    from torch._functorch.config import patch  # type: ignore[attr-defined]
     from torch._guards import TracingContext, tracing
     from torch._inductor import compile as inductor
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -128,10 +130,12 @@ def _compile(links: Sequence[Link], tile: Tile, inputs: list[Tensor], last: bool
     samples[0] = prepare(inputs[0]).to(samples[-1].device)
     graph = make_fx(graph, tracing_mode="symbolic")(*samples)  # With the new first argument.
     fakes = [node.meta["val"] for node in graph.graph.nodes if node.op == "placeholder"]
+    # Older versions log a traceback when they try to key this cache by such a graph.
+    cache = nullcontext() if torch.__version__ >= "2.13" else patch(enable_autograd_cache=False)
     # Without this option, Inductor would skip the rounding whose error `subtract` keeps.
     options = {"emulate_precision_casts": "rounding" in tile.streams, "size_asserts": False}
     try:
-        with tracing(TracingContext(fakes[0].fake_mode)), warnings.catch_warnings():
+        with tracing(TracingContext(fakes[0].fake_mode)), cache, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Torch's notes on its own internals.
             return Kernel(prepare, inductor(graph, fakes, options))
     except Exception as error:
