@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from itertools import product
 from pathlib import Path
 
 import hydra
@@ -16,15 +17,19 @@ from tests.hosts.apps.regression import BASE, CONF, compose, network
 MANUAL = (Path(__file__).parents[2] / "docs/hydra.md").read_text(encoding="utf-8")
 
 
+def swept(word):
+    override = OverridesParser.create().parse_override(word)
+    if not override.is_sweep_override():
+        return [word]
+    return [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+
+
 @pytest.mark.filterwarnings("error::optzero.ChainWarning")
 @pytest.mark.parametrize("command", re.findall(r"^python train.py (.*)$", MANUAL, re.MULTILINE))
 def test_each_command_makes_a_chain(command):
-    first, *others = [word for word in shlex.split(command) if word != "-m"]
-    choice = OverridesParser.create().parse_override(first)
-    for preset in (
-        choice.sweep_string_iterator() if choice.is_sweep_override() else [choice.value()]
-    ):
-        cfg = compose("inline", f"{first.partition('=')[0]}={preset}", *others)
+    words = [word for word in shlex.split(command) if word != "-m"]
+    for overrides in product(*map(swept, words)):
+        cfg, preset = compose("inline", *overrides), overrides[0].partition("=")[2]
         optimizer = instantiate(cfg.model.optimizer)(params=network())
         assert optimizer.spec.keywords["chain"] == optzero.Spec(preset=preset).keywords["chain"]
 
