@@ -24,7 +24,10 @@ def swept(word):
     return [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
 
 
-@pytest.mark.filterwarnings("error::optzero.ChainWarning")
+# As the page says, a preset with no use for the host's eps warns of it.
+@pytest.mark.filterwarnings(
+    "error::optzero.ChainWarning", "ignore:.*no node in the chain takes eps"
+)
 @pytest.mark.parametrize("command", re.findall(r"^python train.py (.*)$", MANUAL, re.MULTILINE))
 def test_each_command_makes_a_chain(command):
     words = [word for word in shlex.split(command) if word != "-m"]
