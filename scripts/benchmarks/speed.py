@@ -32,6 +32,8 @@ def peer(name: str, **options: Any) -> Maker:
 
     def make(params: list[torch.Tensor]) -> Step:
         optimizer = getattr(importlib.import_module(module), attribute)(params, **options)
+        if module != "heavyball":
+            return optimizer.step
         grads = [param.grad for param in params]
 
         def step() -> None:
@@ -39,7 +41,7 @@ def peer(name: str, **options: Any) -> Maker:
                 param.grad = grad  # HeavyBall takes the gradients away.
             optimizer.step()
 
-        return step if module == "heavyball" else optimizer.step
+        return step
 
     return make
 
@@ -102,6 +104,7 @@ ROWS = [
         )
         for model in SIZES
     ),
+    *(Row("AdamW, compiled", m, ours(preset="adamw", compile=True), FUSED) for m in SIZES[1:]),
     *(Row("AdamW, eager", model, ours(preset="adamw", compile=False), FOREACH) for model in SIZES),
     Row(
         "Clipped cautious AdamW",

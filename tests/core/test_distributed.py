@@ -97,19 +97,14 @@ def one_rank(rank, folder):
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=120)
     )
-    half, found = slice(rank, None, 2), {}
-    # SOAP starts from the eigenvectors of a singular matrix, among which rounding decides. So
-    # its ranks each take the whole batch, and their mean gradient is one process's to the bit.
-    rows_for = {"soap": slice(None)}
+    rows, found = slice(rank, None, 2), {}
     for name, config in (SHARDABLE | WHOLE).items():
-        rows = rows_for.get(name, half)
         model = network()
         optimizer = optzero.build(model, config)  # Before it is wrapped, as many hosts do.
         found["ddp", name] = train(
             nn.parallel.DistributedDataParallel(model), optimizer, range(5), rows
         )
     for name, config in SHARDABLE.items():
-        rows = rows_for.get(name, half)
         model, twin = sharded(), sharded()
         optimizer, resumed = optzero.build(model, config), optzero.build(twin, config)
         train(model, optimizer, range(2), rows)
@@ -123,7 +118,7 @@ def one_rank(rank, folder):
         ("fsdp", sharded()),
     ):
         WORK.clear()
-        train(model, optzero.Modular(model.parameters(), Counts(), lr=0.1), [0], half)
+        train(model, optzero.Modular(model.parameters(), Counts(), lr=0.1), [0], rows)
         found["work", name] = sum(WORK)
 
     model = network()  # Unwrapped: the ranks train different models, and must not be mixed.
@@ -135,12 +130,12 @@ def one_rank(rank, folder):
 
     model = sharded()
     optimizer = optzero.build(model, SHARDABLE["guarded"])
-    before = train(model, optimizer, [0], half)
+    before = train(model, optimizer, [0], rows)
     if rank == 1:
         model[0].weight.grad.to_local().fill_(torch.nan)
     optimizer.step()
     found["skipped"] = torch.equal(train(model, optimizer, []), before)
-    found["after_skip"] = train(model, optimizer, range(1, 5), half)
+    found["after_skip"] = train(model, optimizer, range(1, 5), rows)
     torch.save(found, folder / f"{rank}.pt")
     dist.destroy_process_group()
 

@@ -121,16 +121,13 @@ class Cohort:
         key = (*[total.ndim for total in totals], *[stream.dtype for stream in streams.values()])
         if key not in self._kernels:
             tile = self._tile(block.slots, streams, totals)
-            self._kernels[key] = kernels.kernel_for(self.links, tile, self._as_tensor(), last)
+            self._kernels[key] = kernels.kernel_for(self.links, tile, last)
         kernel = self._kernels[key]
         if kernel is not None and kernel not in self._arguments:
-            prepared = kernel.prepare(self._as_tensor())
+            numbers = kernel.prepare(kernels.numbers_of(self._nodes, self._coefficients))
+            prepared = torch.tensor(numbers, dtype=self.first.dtype, device="cpu")
             self._arguments[kernel] = prepared.to(self.first.device, non_blocking=True)
         return kernel
-
-    def _as_tensor(self) -> Tensor:
-        numbers = kernels.numbers_of(self._nodes, self._coefficients)
-        return torch.tensor(numbers, dtype=torch.float64, device="cpu")
 
 
 def _rotated(slots: Mapping[str, Any], turns: int) -> dict[str, Any]:

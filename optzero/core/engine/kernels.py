@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from optzero.core.engine.numbers import TensorsAsNumbers, hoist_numbers
+from optzero.core.engine.numbers import TensorsAsNumbers, hoist_numbers, padded
 from optzero.core.engine.program import Link, Tile
 from optzero.core.engine.stage import each_operand
 from optzero.core.errors import warn
@@ -23,7 +23,7 @@ from optzero.core.validation import annotations
 
 
 class Kernel(NamedTuple):
-    prepare: Callable[[Tensor], Tensor]  # From the step's numbers to the first argument of `run`.
+    prepare: Callable[[list[float]], list[float]]  # From `numbers_of` to `run`'s first argument.
     run: Callable[..., Sequence[Tensor]]
 
 
@@ -66,7 +66,7 @@ def numbers_of(nodes: Sequence[Node], coefficients: Sequence[Mapping[str, Any]])
     for node, own in zip(nodes, coefficients, strict=True):
         numbers += dynamic_fields(node).values()
         numbers += _leaves(own.values())
-    return [*numbers, 0.0, 0.0]  # A tensor with fewer than two entries is traced specially.
+    return numbers
 
 
 def tensors_of(
@@ -76,9 +76,14 @@ def tensors_of(
     return [*_leaves([slot for own in slots for slot in own.values()]), *streams.values(), *totals]
 
 
-def kernel_for(links: Sequence[Link], tile: Tile, numbers: Tensor, last: bool) -> Kernel | None:
+def kernel_for(links: Sequence[Link], tile: Tile, last: bool) -> Kernel | None:
     """The kernel for this pass, or None, after one warning, if there cannot be one."""
     tensors = tensors_of(tile.slots, tile.streams, tile.totals)
+    numbers = torch.tensor(
+        padded(numbers_of(tile.nodes, tile.coefficients)),
+        dtype=torch.float64,
+        device=tile.streams["update"].device,
+    )
     key = (
         tuple(map(constants, tile.nodes)),
         _shape_of(links),
@@ -116,9 +121,7 @@ def _compile(links: Sequence[Link], tile: Tile, inputs: list[Tensor], last: bool
         *(t.new_empty([len(t), _TRACED_SIZE][: t.ndim]) for t in tile.totals),
     ]
     try:
-        graph = make_fx(one_pass, tracing_mode="symbolic")(
-            samples[0].to(samples[-1].device), *samples[1:]
-        )
+        graph = make_fx(one_pass, tracing_mode="symbolic")(*samples)
     except Exception as error:
         names = ", ".join(label(node) for node in tile.nodes)
         warn(
@@ -126,8 +129,8 @@ def _compile(links: Sequence[Link], tile: Tile, inputs: list[Tensor], last: bool
             f"value, or branch on a float field that is not Static? {_gist(error)}"
         )
         return None
-    prepare = hoist_numbers(graph, tile.dtype)
-    samples[0] = prepare(inputs[0]).to(samples[-1].device)
+    prepare = hoist_numbers(graph)
+    samples[0] = inputs[0].new_tensor(prepare([1.0] * len(inputs[0])), dtype=tile.dtype)
     graph = make_fx(graph, tracing_mode="symbolic")(*samples)  # With the new first argument.
     fakes = [node.meta["val"] for node in graph.graph.nodes if node.op == "placeholder"]
     # Older versions log a traceback when they try to key this cache by such a graph.

@@ -1,5 +1,7 @@
 """How Python numbers get into a kernel without being compiled in."""
 
+import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -52,35 +54,58 @@ class TensorsAsNumbers(TorchFunctionMode):
         return value.to(self.dtype) if is_number else value
 
 
-def hoist_numbers(traced: fx.GraphModule, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+def _divide(a: float, b: float) -> float:
+    return a / b if b else a * math.copysign(math.inf, b)
+
+
+_aten = torch.ops.aten
+_ON_HOST: dict[Any, Callable[..., float]] = {
+    _aten.select.int: lambda numbers, _, index: numbers[index],
+    _aten._to_copy.default: float,
+    _aten.neg.default: operator.neg,
+    _aten.add.Tensor: operator.add,
+    _aten.sub.Tensor: operator.sub,
+    _aten.rsub.Scalar: lambda a, b: b - a,
+    _aten.mul.Tensor: operator.mul,
+    _aten.div.Tensor: _divide,
+    _aten.reciprocal.default: lambda a: _divide(1, a),
+}
+
+
+def hoist_numbers(traced: fx.GraphModule) -> Callable[[list[float]], list[float]]:
     """Takes the arithmetic among numbers, such as `1 - beta`, out of a traced pass.
 
     The kernel would repeat it for every element. The pass's first argument becomes a vector of
-    the results in `dtype`, and the function returned computes that from the numbers.
+    the results, which the function returned computes from the numbers.
     """
     numbers = next(iter(traced.graph.nodes))
-    host = fx.Graph()
-    copies = {numbers: host.placeholder("numbers")}
+    hoisted = [numbers]
     for node in traced.graph.nodes:
-        sources, value = node.all_input_nodes, node.meta.get("val")
-        is_number = isinstance(value, Tensor) and not value.ndim and value.is_floating_point()
-        if is_number and sources and all(source in copies for source in sources):
-            copies[node] = host.node_copy(node, copies.__getitem__)
-            if "device" in node.kwargs:
-                copies[node].update_kwarg("device", torch.device("cpu"))
-    used = [n for n in copies if n is not numbers and any(user not in copies for user in n.users)]
-    host.output(tuple(copies[node] for node in used))
+        plain = node.target in _ON_HOST and "alpha" not in node.kwargs
+        on_numbers = plain and all(source in hoisted for source in node.all_input_nodes)
+        if on_numbers and node.meta["val"].is_floating_point():
+            hoisted.append(node)
+
+    def formula(node: Any) -> Callable[[list[float]], Any]:
+        if not isinstance(node, fx.Node):
+            return lambda _: node
+        if node is numbers:
+            return lambda values: values
+        function, arguments = _ON_HOST[node.target], [*map(formula, node.args)]
+        return lambda values: function(*[argument(values) for argument in arguments])
+
+    used = [node for node in hoisted[1:] if any(user not in hoisted for user in node.users)]
+    formulas = [*map(formula, used)]
     for index, node in enumerate(used):
         with traced.graph.inserting_after(node):
-            result = traced.graph.call_function(torch.ops.aten.select.int, (numbers, 0, index))
+            result = traced.graph.call_function(_aten.select.int, (numbers, 0, index))
         node.replace_all_uses_with(result)
-    for node in reversed([node for node in copies if node is not numbers]):
+    for node in reversed(hoisted[1:]):
         traced.graph.erase_node(node)
     traced.recompile()
-    compute = fx.GraphModule(torch.nn.Module(), host).forward
+    return lambda values: padded([one(values) for one in formulas])
 
-    def prepare(values: Tensor) -> Tensor:
-        # Padded, since a tensor with fewer than two entries is traced as a special case.
-        return torch.stack([*compute(values), values[-1], values[-1]]).to(dtype)
 
-    return prepare
+def padded(numbers: list[float]) -> list[float]:
+    """A tensor with fewer than two entries would be traced as a special case."""
+    return [*numbers, 0.0, 0.0]
