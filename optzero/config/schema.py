@@ -114,8 +114,11 @@ def _field(model: type[BaseModel], name: str) -> Schema:
     if issubclass(model, Node) and (marker := child_fields(model).get(name)):
         one = _any(_ref("chain"), {"type": "number"}, _ref("numeral"))
         one = one if marker.numbers else _any(_ref("chain"))
+        if not marker.many:
+            return one
         many = _list({"allOf": [one, {"not": _NULL}]}) | {"minItems": 1}
-        return _any(many, _ref("interpolation")) if marker.many else one
+        lone = {"allOf": [one, {"not": {"type": ["null", "array"]}}]}  # As in {Mul: 0.5}.
+        return _any(many, lone if marker.numbers else _ref("interpolation"))
     if reads_with(field, as_match):
         return _any(_ref("match"))
     if reads_with(field, as_function):

@@ -42,6 +42,8 @@ def test_it_accepts_every_preset_and_example(validator):
         ("chain: [{%s: 0.5}]", "WeightDecay", "Adam"),
         ("chain: [{Shampoo: {inner: {Adam: {%s: 0.5}}}}]", "beta1", "bet1"),
         ("chain: [{Sum: {inputs: [Adam, [Rprop], %s]}}]", "2", "null"),
+        ("chain: [{Mul: %s}]", "0.5", "true"),
+        ("chain: [{%s: Adam}]", "Add", "Alternate"),
         ("{chain: Adam, nodes: {%s: {beta1: 0.5}}}", "Adam", "Adm"),
         ("{chain: ClipNorm, nodes: {clip_norm: {%s: 1}}}", "max_norm", "maxnorm"),
         ("{chain: a, nodes: {a: {type: Adam, %s: 0.5}}}", "beta1", "nplus"),
