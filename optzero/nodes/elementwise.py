@@ -104,7 +104,9 @@ class Rescale(Pointwise):
     min: Real = Field(description="What the lowest entry becomes.")
     max: Real = Field(description="What the highest entry becomes.")
     tensorwise: bool = Field(False, description="Whether each tensor has a range of its own.")
-    eps: Floor = Field(1e-8, description="Floor on the width of the range, which may be empty.")
+    eps: Floor = Field(
+        1e-8, description="Floor on the range's width, as a share of the largest magnitude."
+    )
     traits = Trait.IGNORES_SCALE
     example = {"lr": 0.01, "chain": [{"Rescale": {"min": -1, "max": 1}}]}
 
@@ -117,7 +119,8 @@ class Rescale(Pointwise):
 
     def apply(self, update: Tensor, state: State) -> Tensor:
         highest, minus_lowest = state.max(update, -update, tensorwise=self.tensorwise)
-        share: Tensor = (update + minus_lowest) / (highest + minus_lowest).clamp(min=self.eps)
+        floor = (highest.maximum(minus_lowest) * self.eps).clamp(min=torch.finfo(update.dtype).tiny)
+        share: Tensor = (update + minus_lowest) / (highest + minus_lowest).maximum(floor)
         return share * (self.max - self.min) + self.min
 
 

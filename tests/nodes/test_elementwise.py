@@ -55,8 +55,9 @@ def test_nan_to_num():
 
 
 def test_rescale_maps_a_narrow_range_exactly_and_an_empty_one_to_min():
-    found = on_vector(n.Rescale(min=1, max=3), grads=[[0, 1e-7, 2e-7], [5, 5, 5]])
-    close(found, [[1, 2, 3], [1, 1, 1]])
+    grads = [[-1e-12, 0, 1e-12], [5, 5, 5], [0, 0, 0]]
+    found = on_vector(n.Rescale(min=1, max=3), grads=grads)
+    close(found, [[1, 2, 3], [1, 1, 1], [1, 1, 1]])
 
 
 def test_every_named_operation_is_the_tensor_method():
