@@ -85,7 +85,10 @@ class ChainBuilder:
         elif "," in name:
             hint = f" A list needs brackets: [{name}]."
         else:
-            hint = suggest(name, [*registry, *self._table]) or " `optzero nodes` lists them."
+            hint = suggest(name, [*registry, *self._table]) or (
+                " `optzero nodes` lists them. One of your own must be registered first: import "
+                "its module, or list it as an entry point."
+            )
         place = entry.place if entry else given
         self._findings.refuse(place, f"there is no node called {shown(name)}.{hint}")
         return None

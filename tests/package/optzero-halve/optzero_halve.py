@@ -1,4 +1,4 @@
-from optzero.core.kinds import Pointwise
+from optzero.authoring import Pointwise
 
 
 class Halve(Pointwise):
