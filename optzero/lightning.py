@@ -1,12 +1,17 @@
-"""What a schedule-free chain needs under Lightning, which never tells optimizers to evaluate."""
+"""Callbacks for Lightning."""
 
+import math
+import time
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from optzero.core.errors import ConfigError, suggest
 from optzero.factory.modular import Modular
+from optzero.lab import hosted
+from optzero.lab.record import Record, Status
 
-__all__ = ["SwitchModes"]
+__all__ = ["RecordRun", "SwitchModes"]
 
 # Lightning is published under two names, and each accepts only callbacks of its own class.
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
@@ -16,7 +21,10 @@ if not _BASES:
 
 
 class SwitchModes(*_BASES):  # type: ignore[misc]
-    """Validates, saves and ends on the averaged weights. Other optimizers are left alone."""
+    """Validates, saves and ends on a schedule-free chain's averaged weights.
+
+    Lightning never tells optimizers to evaluate. Other optimizers are left alone.
+    """
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         _switch(trainer, training=True)
@@ -44,3 +52,74 @@ def _switch(trainer: Any, training: bool) -> bool:
     for optimizer in ours:
         optimizer.train(training)
     return before != [optimizer.training for optimizer in ours]
+
+
+class RecordRun(*_BASES):  # type: ignore[misc]
+    """Writes `metrics.json` into the Hydra job's folder, so that `optzero report` ranks the run.
+
+    `metric` is a name that validation logs. The optimizer described is the trainer's first.
+    """
+
+    def __init__(self, metric: str, maximize: bool = False) -> None:
+        self.metric, self.maximize = metric, maximize
+        self._history: list[dict[str, float]] = []
+        self._record: Record | None = None  # Only while training.
+
+    def on_train_start(self, trainer: Any, _: Any) -> None:
+        if not trainer.enable_validation:
+            raise ConfigError("RecordRun ranks runs by validation, and this trainer does none.")
+        self._folder = hosted.job_folder()
+        record = hosted.job_record(trainer.optimizers[0], self.metric, self.maximize)
+        if trainer.is_global_zero:
+            hosted.check_free(self._folder, record, resuming=trainer.ckpt_path is not None)
+        record.history = self._history = self._history if trainer.global_step else []
+        record.train_seconds = self._history[-1]["seconds"] if self._history else 0.0
+        self._record, self._clock = record, time.perf_counter()
+        self._save(trainer, "unfinished")
+
+    def on_validation_start(self, trainer: Any, _: Any) -> None:
+        if self._record:
+            self._record.train_seconds += self._lap()
+
+    def on_validation_end(self, trainer: Any, _: Any) -> None:
+        if not self._record:
+            return
+        logged = trainer.callback_metrics
+        if self.metric not in logged:
+            raise ConfigError(
+                f"RecordRun's metric, {self.metric}, is not logged.{suggest(self.metric, logged)} "
+                f"These are: {', '.join(logged) or 'none'}."
+            )
+        point = {"step": trainer.global_step, "seconds": self._record.train_seconds}
+        self._history.append(point | {self.metric: float(logged[self.metric])})
+        self._record.eval_seconds += self._lap()
+        self._save(trainer, "unfinished")
+
+    def on_train_end(self, trainer: Any, _: Any) -> None:
+        if not self._history:
+            self._save(trainer, "failed", "it ended before its first validation.")
+        elif not math.isfinite(self._history[-1][self.metric]):
+            self._save(trainer, "diverged", f"{self.metric} is not finite.")
+        else:
+            self._save(trainer, "finished")
+        self._record = None
+
+    def on_exception(self, trainer: Any, _: Any, error: BaseException) -> None:
+        if isinstance(error, Exception):  # Else it was interrupted, and stays unfinished.
+            self._save(trainer, "failed", repr(error))
+        self._record = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": list(self._history)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._history = [point for point in state_dict["history"] if self.metric in point]
+
+    def _lap(self) -> float:
+        before, self._clock = self._clock, time.perf_counter()
+        return self._clock - before
+
+    def _save(self, trainer: Any, status: Status, reason: str = "") -> None:
+        if (record := self._record) and trainer.is_global_zero:
+            record.status, record.reason, record.step = status, reason, trainer.global_step
+            record.save(self._folder)

@@ -50,10 +50,7 @@ def trial(config: DictConfig) -> float:
 
 def new_record(settings: Settings, hydra: DictConfig) -> Record:
     """The record of a run that has not started. `hydra` is that node of the run's config."""
-    labels = {}
-    for override in hydra.overrides.task:
-        key, _, value = override.partition("=")
-        labels[key.lstrip("+~")] = "deleted" if key.startswith("~") else _unquoted(value)
+    labels = override_labels(hydra)
     task = hydra.runtime.choices.get("task")
     return Record(
         task=str(settings.task.get("_target_")) if task in (None, "custom") else task,
@@ -62,6 +59,14 @@ def new_record(settings: Settings, hydra: DictConfig) -> Record:
         labels={"optimizer": str(hydra.runtime.choices.get("optimizer")), **labels},
         identity=settings.identity(),
     )
+
+
+def override_labels(hydra: DictConfig) -> dict[str, str]:
+    labels = {}
+    for override in hydra.overrides.task:
+        key, _, value = override.partition("=")
+        labels[key.lstrip("+~")] = "deleted" if key.startswith("~") else _unquoted(value)
+    return labels
 
 
 def launcher_of(hydra: DictConfig) -> str:

@@ -47,7 +47,7 @@ def _report(folder: Path, out: Path, baseline: str | None) -> None:
     found = survey(folder)
     rankings = rank(found.runs, baseline)
     for ranking in rankings:
-        _show(ranking)
+        _show(ranking, folder)
     for line in (f"{wording.tally(run.record for run in found.runs)}.", *found.remarks):
         say(line)
     out.mkdir(parents=True, exist_ok=True)
@@ -60,7 +60,7 @@ def _report(folder: Path, out: Path, baseline: str | None) -> None:
     say(f"Wrote {out / 'report.html'}")
 
 
-def _show(ranking: Ranking) -> None:
+def _show(ranking: Ranking, folder: Path) -> None:
     columns = wording.columns(ranking)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for column in columns:
@@ -75,6 +75,8 @@ def _show(ranking: Ranking) -> None:
     for note in wording.notes(ranking):
         say(note)
     if ranking.winner is not None:
+        places = (str(folder / run.folder) for run in ranking.winner.finished if run.folder)
+        say(f"The best setting ran in {', '.join(places)}.")
         say(f"\n{wording.winner_yaml(ranking)}")
 
 

@@ -73,7 +73,7 @@ def _verdict(ranking: Ranking) -> str:
     limits = [
         f"{identity[key]:g} {key}"
         for key in ("steps", "seconds")
-        if identity[key] is not None
+        if identity.get(key) is not None
         and all(
             run.record.identity[key] == identity[key] for e in ranking.entries for run in e.runs
         )

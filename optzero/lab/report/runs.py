@@ -54,6 +54,9 @@ def survey(root: Path) -> Survey:
             else:
                 found.runs.append(Run(record, None, origin))
     if not found.runs:
-        problem = f"{root} holds no runs. Name a folder that `optzero run` wrote."
+        problem = (
+            f"{root} holds no runs. Name a folder that `optzero run` wrote, or give your own "
+            "Lightning app the callback optzero.lightning.RecordRun."
+        )
         raise ConfigError("\n".join([problem, *found.remarks]))
     return found

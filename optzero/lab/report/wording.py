@@ -116,7 +116,7 @@ def winner_yaml(ranking: Ranking) -> str:
         if key.split(".")[0] not in ("optimizer", "lr_scale", "folder")
     }
     for key, plain in (("schedule", "constant"), ("warmup", 0)):
-        if record.identity[key] != plain:
+        if record.identity.get(key, plain) != plain:
             beside[key] = record.identity[key]
     if beside:
         comments.append("with " + " ".join(f"{key}={value}" for key, value in beside.items()))

@@ -1,0 +1,64 @@
+"""The record of a run in somebody else's Hydra app, so that `optzero report` can rank it."""
+
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.core.hydra_config import HydraConfig
+
+from optzero.core.errors import ConfigError
+from optzero.factory.modular import Modular
+from optzero.lab.record import METRICS, Record
+from optzero.lab.trial import override_labels
+
+
+def job_folder() -> Path:
+    if not HydraConfig.initialized():
+        raise ConfigError(
+            "A record takes its folder and its labels from the Hydra job, and none is running. "
+            "Train inside a function marked @hydra.main, or leave the callback out."
+        )
+    return Path(HydraConfig.get().runtime.output_dir)
+
+
+def job_record(optimizer: torch.optim.Optimizer, metric: str, maximize: bool) -> Record:
+    """Overrides of the optimizer are labelled as in `optzero run`, wherever the app keeps it."""
+    hydra: Any = HydraConfig.get()
+    labels = {"optimizer": type(optimizer).__name__}
+    groups = [group for group in hydra.runtime.choices if group.startswith("optzero@")]
+    group = groups[0] if len(groups) == 1 else None
+    for key, value in override_labels(hydra).items():
+        if group and key.startswith(place := f"{group.removeprefix('optzero@')}."):
+            key = f"optimizer.{key.removeprefix(place)}"
+        labels[key] = value
+    if group:
+        labels["optimizer"] = labels.pop(group, str(hydra.runtime.choices[group]))
+    config = _config_of(optimizer)
+    return Record(
+        task=labels.get("task", hydra.job.name),
+        metric=metric,
+        maximize=maximize,
+        labels=labels,
+        optimizer=config,
+        identity={"seed": labels.get("seed", ""), "overrides": labels, "optimizer": config},
+    )
+
+
+def check_free(folder: Path, record: Record, resuming: bool) -> None:
+    """Neither another run's record nor a file of the app's own is overwritten."""
+    if (folder / METRICS).exists():
+        earlier = Record.load(folder)
+        if not resuming and earlier.identity != record.identity:
+            raise ConfigError(f"{folder} holds a run with other settings. Use another folder.")
+
+
+def _config_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    if isinstance(optimizer, Modular):
+        return {"_target_": "optzero.Optimizer", **optimizer.spec.to_dict()}
+    kind = type(optimizer)
+    taken = inspect.signature(kind).parameters
+    defaults = {name: value for name, value in optimizer.defaults.items() if name in taken}
+    plain = json.loads(json.dumps(defaults, default=str))
+    return {"_target_": f"{kind.__module__}.{kind.__qualname__}", **plain}

@@ -1,0 +1,130 @@
+"""A sweep of a Lightning app is ranked by `optzero report`, and its winner goes on."""
+
+import csv
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import hydra
+import pytest
+import torch
+import yaml
+from hydra.utils import instantiate
+
+import optzero
+from optzero.cli import main
+from tests.hosts.apps.regression import BASE, CONF, batches, loss_of, network, weights
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*(does not have many workers|LeafSpec|is smaller than)"),
+]
+
+RECORD = ["+callbacks.r._target_=optzero.lightning.RecordRun", "+callbacks.r.metric=validation"]
+ADAMW = "+optzero@model.optimizer=adamw"
+
+
+@pytest.fixture
+def app(lit, monkeypatch):
+    """Runs the app under Hydra in this process, and gives each job's trainer."""
+    shutil.copytree(CONF, "conf")
+
+    def launch(*words, **options):
+        trainers = []
+
+        def job(cfg):
+            callbacks = [instantiate(callback) for callback in cfg.callbacks.values()]
+            model = instantiate(cfg.model)
+            trainers.append(lit.fit(model, batches(4), callbacks=callbacks, **options))
+
+        monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+        monkeypatch.setattr(sys, "argv", ["app", *RECORD, "hydra/job_logging=none", *words])
+        hydra.main(str(Path("conf").resolve()), "inline", **BASE)(job)()
+        return trainers
+
+    return launch
+
+
+def record(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def validation_loss(trainer):
+    return loss_of(trainer.model.net, batches(4)[0]).item()
+
+
+def test_a_sweep_is_ranked_and_its_winner_runs_again(app, capsys):
+    grid = ["+optzero@model.optimizer=adamw,lion", "model.optimizer.lr=1e-3,1e-2"]
+    trainers = app(*grid, "hydra.sweep.dir=race", "-m", max_epochs=2)
+    losses = list(map(validation_loss, trainers))
+    best = losses.index(min(losses))
+
+    assert main(["report", "race"]) == 0
+    assert f"The best setting ran in race/{best}." in capsys.readouterr().out
+    rows = list(csv.DictReader(Path("race/ranking.csv").read_text().splitlines()))
+    assert [float(row["validation_mean"]) for row in rows] == pytest.approx(sorted(losses))
+    assert {(row["optimizer"], row["optimizer.lr"]) for row in rows} == {
+        (name, lr) for name in ("adamw", "lion") for lr in ("0.001", "0.01")
+    }
+    assert [point["step"] for point in record("race/0")["history"]] == [4, 8]
+
+    Path("conf/optzero").mkdir()
+    shutil.copy("race/best.yaml", "conf/optzero")
+    [again] = app("+optzero@model.optimizer=best", max_epochs=2)
+    assert torch.equal(weights(again.model), weights(trainers[best].model))
+
+
+def test_seeds_are_pooled_and_torchs_optimizer_is_described(app):
+    app("+seed=0,1", "hydra.sweep.dir=race", "-m")
+    assert main(["report", "race"]) == 0
+    [row] = csv.DictReader(Path("race/ranking.csv").read_text().splitlines())
+    assert (row["optimizer"], row["finished_seeds"]) == ("AdamW", "2")
+    winner = yaml.safe_load(Path("race/best.yaml").read_text())
+    assert type(instantiate(winner, params=network().parameters())) is torch.optim.AdamW
+
+
+def test_a_resumed_run_keeps_its_curve(app):
+    spec = [ADAMW, "model.optimizer._target_=optzero.Spec", "model.optimizer._partial_=false"]
+    app(*spec, "hydra.run.dir=first")[0].save_checkpoint("last.ckpt")
+    app(*spec, "hydra.run.dir=second", resume={"ckpt_path": "last.ckpt"}, max_epochs=2)
+    first, second = record("first")["history"], record("second")["history"]
+    assert [point["step"] for point in second] == [4, 8]
+    assert second[0] == first[0] and second[1]["seconds"] > first[0]["seconds"]
+
+
+def test_a_run_that_blows_up_is_marked(app):
+    app("+optzero@model.optimizer=sgd", "model.optimizer.lr=1e300", "hydra.run.dir=out")
+    assert record("out")["status"] == "diverged"
+
+
+def test_a_metric_that_is_not_logged_fails_the_run(app):
+    with pytest.raises(optzero.ConfigError, match="Did you mean validation?"):
+        app("callbacks.r.metric=validatoin", "hydra.run.dir=out")
+    assert record("out")["status"] == "failed"
+
+
+def test_a_trainer_that_does_not_validate_is_refused(app):
+    with pytest.raises(optzero.ConfigError, match="does none"):
+        app(limit_val_batches=0)
+
+
+def test_nothing_is_overwritten(app):
+    app(ADAMW, "hydra.run.dir=out")
+    before = record("out")
+    with pytest.raises(optzero.ConfigError, match="other settings"):
+        app("hydra.run.dir=out")
+    assert record("out") == before
+
+    Path("out/metrics.json").write_text('{"mine": 1}')
+    with pytest.raises(optzero.ConfigError, match="is not a record"):
+        app("hydra.run.dir=out")
+    assert record("out") == {"mine": 1}
+
+
+def test_it_needs_hydra(lit, monkeypatch):
+    from optzero.lightning import RecordRun
+
+    monkeypatch.setattr(hydra.core.hydra_config.HydraConfig.instance(), "cfg", None)
+    with pytest.raises(optzero.ConfigError, match="@hydra.main"):
+        lit.fit(lit.Regressor(optzero.Spec(preset="adam")), batches(1), callbacks=[RecordRun("x")])
