@@ -36,6 +36,9 @@ _TRAITS = {
     "ESTIMATES": "needs no backward pass",
     "USES_LR": "applies lr",
     "ENCLOSES_LR": "has lr applied inside its chain",
+    "SIZES_STEPS": "sizes its own steps",
+    "OFFERS_CURVATURE": "offers its curvature to a trust region",
+    "USES_CURVATURE": "needs curvature ahead of it",
     "RANDOM": "draws random numbers",
     "MODES": "has train and eval modes",
     "DECAYS": "decays weights",
@@ -43,6 +46,7 @@ _TRAITS = {
     "SCALES": "multiplies by a chosen factor",
     "IGNORES_SCALE": "ignores the scale of its input",
     "WANTS_GRADIENT": "expects the gradient as its input",
+    "OBSERVES": "leaves the update as it is",
     "GUARDS": "belongs first",
 }
 _TYPES = {float: "number", int: "integer", bool: "true or false", str: "text", type(None): "null"}

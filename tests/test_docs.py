@@ -1,0 +1,156 @@
+"""Every YAML and Python example in the manual runs as it stands, and every link leads somewhere."""
+
+import ast
+import re
+import shlex
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torchzero as tz
+
+import optzero
+from optzero import authoring
+from optzero.cli import main
+from optzero.core.functions import functions
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+
+
+def blocks(language):
+    """Those of sweeps.md are files for its commands, which tests/lab/test_manual.py tries."""
+    return [
+        pytest.param(found[2], id=f"{name}:{text.count(chr(10), 0, found.start()) + 1}")
+        for name, text in TEXTS.items()
+        for found in BLOCK.finditer(text)
+        if found[1] == language and name != "sweeps.md"
+    ]
+
+
+@pytest.fixture(autouse=True)
+def apart(tmp_path, monkeypatch):
+    """An example may write files and register things, but may not draw a warning."""
+    monkeypatch.chdir(tmp_path)
+    list(optzero.registry)
+    for table in ("_names", "_spellings"):
+        monkeypatch.setattr(optzero.registry, table, dict(getattr(optzero.registry, table)))
+    known = dict(functions)
+    with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        warnings.simplefilter("error", optzero.ChainWarning)
+        torch.manual_seed(0)
+        yield
+    functions.clear()
+    functions.update(known)
+
+
+@pytest.mark.parametrize("text", blocks("yaml"))
+def test_yaml_builds_and_steps(text):
+    Path("example.yaml").write_text(text, encoding="utf-8")
+    layers = [torch.nn.Embedding(3, 2), torch.nn.Linear(2, 2), torch.nn.Linear(2, 3)]
+    model = torch.nn.Sequential(*layers).double()
+    optimizer = optzero.build(model, "example.yaml")
+    optimizer.step(lambda: model(torch.arange(3)).flatten() / 3)
+    assert all(param.isfinite().all() for param in model.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("code", blocks("python"))
+def test_python_runs(code):
+    exec(compile(code, "<manual>", "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.slow
+def test_the_readmes_sweep_ends_in_a_run_of_its_winner():
+    commands = re.findall(r"^optzero ((?:run|report) .*)$", TEXTS["README.md"], re.MULTILINE)
+    for words in map(shlex.split, commands):
+        assert main(words + ["steps=3"] * (words[0] == "run")) == 0
+    assert len(list(Path("race").glob("*/metrics.json"))) == 18
+    assert len(list(Path("outputs").glob("*/*/metrics.json"))) == 1
+
+
+def anchors(text):
+    headings = re.findall(r"^#+ (.*)$", BLOCK.sub("", text), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    for link in re.findall(r"\]\((?!https?:)(\S+?)\)", BLOCK.sub("", TEXTS[name])):
+        file, _, anchor = link.partition("#")
+        target = PAGES[name].parent / (file or name)
+        assert target.is_file(), link
+        assert not anchor or anchor in anchors(TEXTS[target.name]), link
+
+
+def test_the_readme_lists_every_page():
+    assert [name for name in PAGES if f"(docs/{name})" not in TEXTS["README.md"]] == ["README.md"]
+
+
+def test_the_architecture_names_real_files():
+    for folder, names in re.findall(
+        r"`([\w/]+)/(\w+\.py`(?:, `\w+\.py`)*)", TEXTS["architecture.md"]
+    ):
+        for name in re.findall(r"\w+\.py", names):
+            assert (ROOT / "optzero" / folder / name).is_file()
+
+
+def test_every_public_name_is_documented():
+    def missing(names, *pages):
+        text = "".join(TEXTS[page] for page in pages)
+        return [name for name in names if not re.search(rf"[`@ .]{name}\b", text)]
+
+    assert missing(optzero.__all__, "architecture.md", "writing-a-node.md") == []
+    assert missing(authoring.__all__, "writing-a-node.md") == []
+    traits = [name for name in authoring.Trait.__members__ if name[0] != "_" and name != "NONE"]
+    assert missing(traits, "writing-a-node.md") == []
+
+
+@pytest.mark.slow
+def test_the_reference_is_current():
+    command = [sys.executable, ROOT / "scripts/reference", "--check"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+DIFFERENCES = re.findall(
+    r"^\| `(\w+(?:\(.*?\))?)` \| ([-\de, ]+) \| (.*?) \| (.*?) \|",
+    TEXTS["migrating.md"],
+    re.MULTILINE,
+)
+
+
+@pytest.mark.parametrize(("call", "inputs", "theirs", "ours"), DIFFERENCES)
+def test_the_differences_from_torchzero_are_as_listed(call, inputs, theirs, ours):
+    name, _, arguments = call.partition("(")
+    keywords = ast.parse(f"f({arguments or ')'}", mode="eval").body.keywords
+    fields = {keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords}
+
+    def numbers(text):
+        return [float(word) for word in text.split(",")]
+
+    def outputs(make):
+        weight = torch.zeros(1, dtype=torch.float64, requires_grad=True)
+        optimizer = make([weight])
+        for value in numbers(inputs):
+
+            def closure(backward=True, value=value):
+                weight.grad = torch.full_like(weight, value)
+                return weight.new_tensor(-2.0)
+
+            before = weight.item()
+            optimizer.step(closure)
+            yield before - weight.item()
+
+    peer = getattr(tz.m, name, None) or getattr(tz.m.experimental, name)
+    for listed, make in (
+        (theirs, lambda params: tz.Optimizer(params, peer(**fields))),
+        (ours, lambda params: optzero.build(params, chain=[{name: fields}], lr=1)),
+    ):
+        # The table has two or three digits.
+        assert list(outputs(make)) == pytest.approx(numbers(listed), rel=0.015, abs=0)
