@@ -39,6 +39,10 @@ def divided(
         if group.get(flag):
             message = "optzero does not read this option of torch's. Say it with nodes instead."
             raise ConfigError([Fault(("param_groups", flag), message)])
+    taken = {word for _, node in walk(blueprint.chain, solvers=False) for word in node.words}
+    for word in ("betas", "eps", "momentum"):
+        if group.get(word) and word not in taken:
+            warn(f"A parameter group sets {word}, but no node of the chain takes it.")
     rules = blueprint.groups
     parts: dict[int, list[Tensor]] = {} if group["params"] else {-1: []}
     for tensor in group["params"]:

@@ -147,6 +147,11 @@ def test_a_bad_group_is_refused_and_not_added(chain, group, message):
     assert len(optimizer.param_groups) == 1 and ours[2] not in optimizer.state
 
 
+def test_a_word_in_a_group_that_no_node_takes_draws_a_warning():
+    with pytest.warns(optzero.ChainWarning, match="sets momentum, but no node"):
+        optzero.build([{"params": twins()[0], "momentum": 0.5}], preset="adam")
+
+
 def test_config_groups_equal_torch_groups_under_a_momentum_schedule():
     ours, theirs = twins()
     rule = {"match": {"max_ndim": 1}, "weight_decay": 0, "nodes": {"Adam": {"beta2": 0.5}}}
