@@ -47,7 +47,7 @@ def test_shampoo_learns_digits_and_leaves_its_results(run, metrics):
     assert "100%" in done.out
     assert f"loss {last['loss']:.4g}, accuracy {last['accuracy']:.4g}" in done.out
     config = yaml.safe_load(Path("out/config.yaml").read_text())
-    assert "Shampoo" in str(config["optimizer"]["chain"])
+    assert config["optimizer"]["nodes"]["Graft"]["direction"] == "Shampoo"
     assert config["steps"] == 105
 
 
