@@ -240,5 +240,7 @@ class Trials:
         finite = [kept for kept in self._kept if kept.value == kept.value and kept is not trial]
         self._kept = [*sorted(finite, key=lambda kept: kept.value)[:1], trial]
 
-    def find(self, point: Tensor) -> Objective | None:
-        return next((kept for kept in self._kept if torch.equal(kept.point, point)), None)
+    def take(self, point: Tensor) -> Objective | None:
+        """The trial at this point, if it was kept. The others are forgotten."""
+        kept, self._kept = self._kept, []
+        return next((trial for trial in kept if torch.equal(trial.point, point)), None)

@@ -21,7 +21,7 @@ MODELS: dict[str, Shapes] = {
     "transformer": transformer(),
     "5,000 tensors": many(5000),
     "170M transformer": transformer(layers=12, width=1024, vocabulary=18432),
-    "matrices": [shape for shape in transformer(width=256)[2:] if len(shape) == 2],
+    "matrices": [shape for shape in transformer(layers=2, width=256)[2:] if len(shape) == 2],
 }
 
 

@@ -100,7 +100,7 @@ def _compile(links: Sequence[Link], tile: Tile, inputs: list[Tensor], last: bool
     device = tile.streams["update"].device.type
     if device in _broken_devices:
         return None
-    from torch._functorch.config import patch  # type: ignore[attr-defined]
+    from torch._functorch.config import patch
     from torch._guards import TracingContext, tracing
     from torch._inductor import compile as inductor
     from torch.fx.experimental.proxy_tensor import make_fx
