@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -29,8 +29,9 @@ class Call:
 
 
 def takes_backward(closure: Callable[..., Any]) -> bool:
-    if isinstance(closure, FunctionType) and not hasattr(closure, "__wrapped__"):
-        code = closure.__code__  # Much quicker than a signature.
+    function = closure if isinstance(closure, FunctionType | MethodType) else type(closure).__call__
+    code = getattr(function, "__code__", None)  # Much quicker to read than a signature.
+    if code and not hasattr(function, "__wrapped__") and not hasattr(closure, "__wrapped__"):
         return "backward" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     try:
         return "backward" in inspect.signature(closure).parameters

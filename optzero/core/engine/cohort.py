@@ -56,6 +56,7 @@ class Cohort:
         if groups.version != self._version:
             self._version = groups.version
             self._nodes = [groups.node(site, own) for site in self.sites]
+            self._fields = kernels.field_numbers(self._nodes)
             self._kernels.clear()
             self._changing = [
                 (index, site, uses_lr)
@@ -124,7 +125,7 @@ class Cohort:
             self._kernels[key] = kernels.kernel_for(self.links, tile, last)
         kernel = self._kernels[key]
         if kernel is not None and kernel not in self._arguments:
-            numbers = kernel.prepare(kernels.numbers_of(self._nodes, self._coefficients))
+            numbers = kernel.prepare(self._fields + kernels.step_numbers(self._coefficients))
             prepared = torch.tensor(numbers, dtype=self.first.dtype, device="cpu")
             self._arguments[kernel] = prepared.to(self.first.device, non_blocking=True)
         return kernel

@@ -1,6 +1,7 @@
 """One chain, bound to one set of parameters. Anything that changes those makes a new engine."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ COMPILE_FROM = 2**22
 
 PRESENT = "present"
 """The key of a parameter that has no other state: torch.distributed.checkpoint needs some."""
+
+_trainable = attrgetter("requires_grad")
 
 
 class Engine:
@@ -166,7 +169,7 @@ class Engine:
 
     def _anchor(self) -> Tensor:
         """Shared state lives under a trainable parameter, since checkpointers drop the others'."""
-        return next((leaf for leaf in self._leaves if leaf.requires_grad), self._leaves[0])
+        return next(filter(_trainable, self._leaves), self._leaves[0])
 
     def _look(self) -> list[int]:
         # The engine holds on to the old memory, so new values cannot land at an old address.

@@ -23,7 +23,7 @@ from optzero.core.validation import annotations
 
 
 class Kernel(NamedTuple):
-    prepare: Callable[[list[float]], list[float]]  # From `numbers_of` to `run`'s first argument.
+    prepare: Callable[[list[float]], list[float]]  # From the numbers to `run`'s first argument.
     run: Callable[..., Sequence[Tensor]]
 
 
@@ -60,13 +60,14 @@ def constants(node: Node) -> Hashable:
     return type(node), *((n, v if isinstance(v, Hashable) else repr(v)) for n, v in fields)
 
 
-def numbers_of(nodes: Sequence[Node], coefficients: Sequence[Mapping[str, Any]]) -> list[float]:
-    """A kernel's numeric arguments, in the order in which `_stand_in` takes them."""
-    numbers: list[float] = []
-    for node, own in zip(nodes, coefficients, strict=True):
-        numbers += dynamic_fields(node).values()
-        numbers += _leaves(own.values())
-    return numbers
+def field_numbers(nodes: Sequence[Node]) -> list[float]:
+    """A kernel's first numeric arguments, in the order in which `_stand_in` takes them."""
+    return [value for node in nodes for value in dynamic_fields(node).values()]
+
+
+def step_numbers(coefficients: Sequence[Mapping[str, Any]]) -> list[float]:
+    """The others, which change from step to step."""
+    return _leaves([value for own in coefficients for value in own.values()])
 
 
 def tensors_of(
@@ -80,7 +81,7 @@ def kernel_for(links: Sequence[Link], tile: Tile, last: bool) -> Kernel | None:
     """The kernel for this pass, or None, after one warning, if there cannot be one."""
     tensors = tensors_of(tile.slots, tile.streams, tile.totals)
     numbers = torch.tensor(
-        padded(numbers_of(tile.nodes, tile.coefficients)),
+        padded(field_numbers(tile.nodes) + step_numbers(tile.coefficients)),
         dtype=torch.float64,
         device=tile.streams["update"].device,
     )
@@ -162,10 +163,8 @@ def _stand_in(tile: Tile, numbers: Iterator[Tensor], tensors: Iterator[Tensor]) 
             for name, value in values.items()
         }
 
-    nodes, coefficients = [], []
-    for node, own in zip(tile.nodes, tile.coefficients, strict=True):
-        nodes.append(node.model_copy(update=refill(dynamic_fields(node), numbers)))
-        coefficients.append(refill(own, numbers))
+    nodes = [node.model_copy(update=refill(dynamic_fields(node), numbers)) for node in tile.nodes]
+    coefficients = [refill(own, numbers) for own in tile.coefficients]
     slots = [refill(own, tensors) for own in tile.slots]
     streams = refill(tile.streams, tensors)
     return Tile(nodes, coefficients, slots, streams, list(tensors), tile.dtype, narrow=True)

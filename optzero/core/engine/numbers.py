@@ -60,7 +60,7 @@ def _divide(a: float, b: float) -> float:
 
 _aten = torch.ops.aten
 _ON_HOST: dict[Any, Callable[..., float]] = {
-    _aten.select.int: lambda numbers, _, index: numbers[index],
+    _aten.select.int: operator.getitem,
     _aten._to_copy.default: float,
     _aten.neg.default: operator.neg,
     _aten.add.Tensor: operator.add,
@@ -89,9 +89,11 @@ def hoist_numbers(traced: fx.GraphModule) -> Callable[[list[float]], list[float]
     def formula(node: Any) -> Callable[[list[float]], Any]:
         if not isinstance(node, fx.Node):
             return lambda _: node
-        if node is numbers:
-            return lambda values: values
+        if node.target is _aten.select.int:
+            return operator.itemgetter(node.args[2])
         function, arguments = _ON_HOST[node.target], [*map(formula, node.args)]
+        if function is float:
+            return arguments[0]
         return lambda values: function(*[argument(values) for argument in arguments])
 
     used = [node for node in hoisted[1:] if any(user not in hoisted for user in node.users)]
