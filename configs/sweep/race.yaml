@@ -9,6 +9,6 @@ warmup: 30
 hydra:
   sweeper:
     params:
-      optimizer: adamw,schedule_free_adamw,soap,kl_shampoo,muon,polar_normuon,schedule_free_soap
+      optimizer: adamw,schedule_free_adamw,soap,kl_shampoo,muon,polar_normuon
       optimizer.lr: 1.25e-3,2.5e-3,5e-3,1e-2,2e-2
       seed: 0,1,2

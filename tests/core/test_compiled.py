@@ -112,8 +112,9 @@ def test_schedules_counts_and_absent_gradients_never_recompile(traced_only):
     assert len(kernels.compiled) == 1
 
 
-def test_promises_hold_when_compiled():
-    check_config({"preset": "adamw", "compile": True})
+@pytest.mark.parametrize("name", ["adamw", "measures", "operands"])
+def test_promises_hold_when_compiled(name):
+    check_config(CHAINS[name] | {"compile": True})
 
 
 def test_without_a_compiler_it_warns_once_and_runs_eagerly(monkeypatch):

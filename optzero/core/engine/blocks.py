@@ -115,6 +115,8 @@ class Block:
     ) -> Iterator[tuple[Sequence[Mapping[str, Any]], dict[str, Tensor]]]:
         """The slots and streams of each piece that is run at once."""
         size = _KERNEL_TILE if compiled else sizes_for(self.device).tile
+        if self.size > size and not compiled and self.device.type == "cpu":
+            size *= min(torch.get_num_threads() ** 2, 16)  # More threads need longer calls to pay.
         if self.size <= size:
             yield self.slots, streams
             return

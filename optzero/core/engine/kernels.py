@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from optzero.core.engine.numbers import TensorsAsNumbers, hoist_numbers, padded
+from optzero.core.engine.numbers import TensorsAsNumbers, hoist_numbers, padded, pin_scalars
 from optzero.core.engine.program import Link, Tile
 from optzero.core.engine.stage import each_operand
 from optzero.core.errors import warn
@@ -131,6 +131,7 @@ def _compile(links: Sequence[Link], tile: Tile, inputs: list[Tensor], last: bool
         )
         return None
     prepare = hoist_numbers(graph)
+    pin_scalars(graph)
     samples[0] = inputs[0].new_tensor(prepare([1.0] * len(inputs[0])), dtype=tile.dtype)
     graph = make_fx(graph, tracing_mode="symbolic")(*samples)  # With the new first argument.
     fakes = [node.meta["val"] for node in graph.graph.nodes if node.op == "placeholder"]

@@ -34,6 +34,9 @@ class TensorsAsNumbers(TorchFunctionMode):
             # torch's own formula picks the nearer end, which costs a blend for each element.
             blend = args[0] + (args[1] - args[0]) * args[2]
             return args[0].copy_(blend) if func.__name__.endswith("_") else blend
+        elif name == "sum" and len(args) == 1 and args[0].device.type == "cpu":
+            # In float32, Inductor keeps a long sum accurate by a scheme that is slower still.
+            return args[0].double().sum().to(args[0].dtype)
         elif name == "full_like" and isinstance(args[1], Tensor):
             return torch.zeros_like(args[0]) + args[1]
         elif name == "masked_fill" and isinstance(args[2], Tensor):
@@ -106,6 +109,29 @@ def hoist_numbers(traced: fx.GraphModule) -> Callable[[list[float]], list[float]
         traced.graph.erase_node(node)
     traced.recompile()
     return lambda values: padded([one(values) for one in formulas])
+
+
+def pin_scalars(traced: fx.GraphModule) -> None:
+    """Has what is computed from totals, such as a clipping ratio, stored before the loop begins.
+
+    Inductor would otherwise repeat its roots and divisions for every element.
+    """
+
+    def ndim(node: fx.Node) -> int | None:
+        value = node.meta.get("val")
+        return value.ndim if isinstance(value, Tensor) else None
+
+    for node in list(traced.graph.nodes):
+        computed = node.op == "call_function" and node.target is not _aten.select.int
+        if computed and ndim(node) == 0 and any(map(ndim, node.users)):
+            users = list(node.users)
+            with traced.graph.inserting_before(node.next):
+                # Strides make sense only of memory, so the value has to be written.
+                spread = traced.graph.call_function(_aten.as_strided.default, (node, [2], [0]))
+                pinned = traced.graph.call_function(_aten.select.int, (spread, 0, 0))
+            for user in users:
+                user.replace_input_with(node, pinned)
+    traced.recompile()
 
 
 def padded(numbers: list[float]) -> list[float]:
