@@ -153,7 +153,7 @@ ROWS = [
             "pytorch_optimizer": one_group("pytorch_optimizer.Muon"),
             "heavyball": peer("heavyball.Muon"),
         },
-        {"torchzero (float32)": torchzero("NAG", "Orthogonalize")},
+        {"torchzero": torchzero("NAG", "Orthogonalize")},
     ),
     Row(
         "SOAP",
