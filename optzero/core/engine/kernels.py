@@ -131,7 +131,8 @@ def _compile(links: Sequence[Link], tile: Tile, inputs: list[Tensor], last: bool
         )
         return None
     prepare = hoist_numbers(graph)
-    pin_scalars(graph)
+    if device == "cpu":  # On a GPU it would cost a launch, and save nothing.
+        pin_scalars(graph)
     samples[0] = inputs[0].new_tensor(prepare([1.0] * len(inputs[0])), dtype=tile.dtype)
     graph = make_fx(graph, tracing_mode="symbolic")(*samples)  # With the new first argument.
     fakes = [node.meta["val"] for node in graph.graph.nodes if node.op == "placeholder"]
