@@ -22,7 +22,9 @@ class GaLore(Projection):
 
     Zhao et al., 2024. `U` is the update as a matrix, its first axis by all the others. A wide one
     is projected from the left instead, and a vector is passed on whole. The chain keeps its state
-    when the subspace changes. The paper's factor `α` is a `StepSize` after this node.
+    when the subspace changes. The paper's factor `α` is a `StepSize` after this node. As in
+    the authors' package, the subspace is renewed at steps 1, `1 + update_freq`, and so on;
+    pytorch_optimizer renews it a step earlier.
     """
 
     rank: Annotated[int, SearchRange(4, 512, log=True)] = Field(
