@@ -247,9 +247,16 @@ def test_newton_newton_searches_negative_curvature():
     assert_close(run.step(), tensor([0, -2, 6]) / 2)
 
 
-def test_newton_newton_solves_a_singular_system_by_least_squares():
-    run = Run(n.NewtonNewton(reg=0), loss=lambda x: x.sum() ** 2, start=[1, 3])
-    assert_close(run.step(), tensor([2, 2]))
+@pytest.mark.parametrize("row", [[1, 1], [0.1, 0.3], [0.7, -1.3], [3, 1e-3]])
+def test_newton_newton_solves_a_singular_system_by_least_squares(row):
+    row, start = tensor(row), tensor([1, 3])
+    run = Run(n.NewtonNewton(reg=0), loss=lambda x: (row @ x) ** 2, start=[1, 3])
+    assert_close(run.step(), row * (row @ start) / (row @ row))
+
+
+def test_newton_newton_does_not_take_bad_scaling_for_singularity():
+    run = Run(n.NewtonNewton(reg=0), loss=lambda x: x[0] ** 2 + 1e-30 * x[1] ** 2, start=[1, 3])
+    assert_close(run.step(), tensor([1, 3]))
 
 
 def test_newton_newton_offers_the_product_of_its_matrices():

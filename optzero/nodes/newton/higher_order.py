@@ -20,6 +20,8 @@ from optzero.core.state import State
 from optzero.core.trace import NoGraph
 from optzero.nodes.newton.system import SolvesOrOffers
 
+_NOISE = 4  # Roundings per row.
+
 
 @register
 class NewtonNewton(SolvesOrOffers, Dense):
@@ -115,5 +117,10 @@ class NewtonNewton(SolvesOrOffers, Dense):
 
 def _solved(matrix: Tensor, target: Tensor) -> Tensor:
     """By LU, since a matrix that is symmetric here need not have symmetric derivatives."""
-    solution, failed = torch.linalg.solve_ex(matrix, target)
-    return torch.linalg.pinv(matrix) @ target if failed and matrix.isfinite().all() else solution
+    noise = _NOISE * len(matrix) * torch.finfo(matrix.dtype).eps
+    factors = torch.linalg.lu_factor_ex(matrix.detach()).LU.abs()
+    # A pivot that is noise beside what was subtracted to make it stands for zero, at any scale.
+    singular = (factors.diag() <= noise * (factors.tril(-1) * factors.T).sum(1)).any()
+    if singular and matrix.isfinite().all():
+        return torch.linalg.pinv(matrix, rtol=noise) @ target
+    return torch.linalg.solve_ex(matrix, target).result
