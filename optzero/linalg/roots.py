@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from optzero.linalg.symmetric import mirrored, symmetric_product
+from optzero.linalg.symmetric import mirror_, symmetric_product
 
 _NOISE = 8  # Computed eigenvalues are off by up to about this many roundings of the largest.
 _SHIFT = 1e-7  # Far above the rounding of float64, and no more than that of float32.
@@ -39,7 +39,8 @@ def guarded(
 
 def finite(stack: Tensor) -> Tensor:
     """For each matrix, whether all of its entries are finite."""
-    return (stack * 0).sum((1, 2)) == 0  # Several times faster than `isfinite` and `all`.
+    # Several times faster than `isfinite` and `all`, and without their temporary.
+    return stack.amax((1, 2)).isfinite() & stack.amin((1, 2)).isfinite()
 
 
 def peak_scaled(stack: Tensor) -> Tensor:
@@ -56,13 +57,13 @@ def inverse_root(stack: Tensor, root: float, pseudo: bool = False) -> Tensor:
     """
 
     def power(matrices: Tensor) -> Tensor:
-        values, vectors = torch.linalg.eigh(matrices)
+        values, vectors = _eigh(matrices)
         largest, limits = values[:, -1:], torch.finfo(stack.dtype)
         noise = largest * limits.eps
         scales = values.maximum(noise).pow(-0.5 / root)
         if pseudo:
             scales = scales.where(values > noise * max(values.shape[1], _NOISE), 0)
-        half = vectors * scales.where(noise > limits.tiny, 1)[:, None]
+        half = vectors.mul_(scales.where(noise > limits.tiny, 1)[:, None])
         return symmetric_product(half, half.mT)
 
     return guarded(power, stack)
@@ -76,7 +77,7 @@ def eigenbasis(stack: Tensor) -> Tensor:
     """
 
     def vectors(matrices: Tensor) -> Tensor:
-        values, basis = torch.linalg.eigh(matrices)
+        values, basis = _eigh(matrices)
         size = values.shape[1]
         nullities = (values <= values[:, -1:] * torch.finfo(stack.dtype).eps * _NOISE).sum(1)
         ramp = torch.arange(size, dtype=basis.dtype, device=basis.device)
@@ -95,16 +96,25 @@ def power_step(stack: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
 
     A slight shift of the spectrum keeps rounding from choosing what becomes of a null space.
     """
-    power = mirrored(stack).bmm(basis)
-    estimates = (basis * power).sum(1, keepdim=True)
+    power = mirror_(stack).bmm(basis)
+    spare = basis * power
+    estimates = spare.sum(1, keepdim=True)
     shift = (estimates.amax(2, keepdim=True) * _SHIFT).clamp_(min=torch.finfo(stack.dtype).tiny)
     order = estimates.maximum(shift).argsort(dim=2, descending=True, stable=True)
-    return power.addcmul_(basis, shift).gather(2, order.expand_as(power)), order[:, 0]
+    power.addcmul_(basis, shift)
+    return torch.gather(power, 2, order.expand_as(power), out=spare), order[:, 0]
 
 
 def orthonormalized(stack: Tensor) -> Tensor:
     """The Q of each square matrix's QR decomposition."""
-    return guarded(lambda matrices: torch.linalg.qr(matrices)[0], stack)
+
+    def factor(matrices: Tensor) -> Tensor:
+        if not matrices.is_cpu:
+            return torch.linalg.qr(matrices).Q  # type: ignore[no-any-return]
+        reflectors, scales = torch.geqrf(matrices)  # `qr` spends a tenth of its time copying R.
+        return torch.orgqr(reflectors, scales, out=reflectors)
+
+    return guarded(factor, stack)
 
 
 def leading_subspace(stack: Tensor, rank: int, left: bool) -> Tensor:
@@ -116,3 +126,8 @@ def leading_subspace(stack: Tensor, rank: int, left: bool) -> Tensor:
         return found[:, :rank]
 
     return guarded(vectors, stack, (rank, stack.shape[1 if left else 2]))
+
+
+def _eigh(stack: Tensor) -> tuple[Tensor, Tensor]:
+    values, vectors = torch.linalg.eigh(stack.mT, UPLO="U")  # LAPACK's layout: no transposing copy.
+    return values, vectors

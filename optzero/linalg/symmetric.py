@@ -26,7 +26,7 @@ def symmetric_product(left: Tensor, right: Tensor) -> Tensor:
 def add_gram_(total: Tensor, rows: Tensor, keep: float, gain: float) -> None:
     """`total = keep * total + gain * rows @ rowsᵀ`, right in the lower triangle alone.
 
-    That is all that `eigh` reads. For other uses, see `mirrored`.
+    That is all that `eigh` reads. For other uses, see `mirror_`.
     """
     if rows.shape[1] < 2 * _PANEL_ROWS or not rows.is_cpu:
         total.baddbmm_(rows, rows.mT, beta=keep, alpha=gain)
@@ -36,9 +36,11 @@ def add_gram_(total: Tensor, rows: Tensor, keep: float, gain: float) -> None:
             matrix[start:stop, :stop].addmm_(own[start:stop], own[:stop].T, beta=keep, alpha=gain)
 
 
-def mirrored(stack: Tensor) -> Tensor:
-    """The symmetric matrices that have these lower triangles."""
-    return stack.tril().add_(stack.tril(-1).mT)
+def mirror_(total: Tensor) -> Tensor:
+    """Fills in what `add_gram_` leaves out."""
+    for start, stop in _panels(total.shape[1]):
+        total[:, :start, start:stop] = total[:, start:stop, :start].mT
+    return total
 
 
 def _panels(size: int) -> Iterator[tuple[int, int]]:

@@ -6,7 +6,7 @@ import scipy.linalg
 import torch
 
 from optzero.linalg import polar, roots
-from optzero.linalg.symmetric import add_gram_, mirrored, symmetric_product
+from optzero.linalg.symmetric import add_gram_, mirror_, symmetric_product
 
 
 def normal(*shape, dtype=torch.float64):
@@ -20,7 +20,7 @@ def test_symmetric_products_equal_the_full_ones(size):
     torch.testing.assert_close(symmetric_product(rows, rows.mT), gram)
     total = gram.clone()
     add_gram_(total, rows.flip(0), 0.5, 2)
-    torch.testing.assert_close(mirrored(total), 0.5 * gram + 2 * gram.flip(0))
+    torch.testing.assert_close(mirror_(total), 0.5 * gram + 2 * gram.flip(0))
 
 
 @pytest.mark.parametrize("root", [1, 2, 2.5, 4])

@@ -73,10 +73,10 @@ def test_agrees_with_torchzero_whose_statistics_start_at_the_identity():
 def break_eigh(monkeypatch, *dtypes):
     eigh = torch.linalg.eigh
 
-    def failing(matrices):
+    def failing(matrices, **options):
         if matrices.dtype in dtypes:
             raise torch.linalg.LinAlgError("failed to converge")
-        return eigh(matrices)
+        return eigh(matrices, **options)
 
     monkeypatch.setattr(torch.linalg, "eigh", failing)
 
