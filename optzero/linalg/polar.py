@@ -25,6 +25,7 @@ _POLAR_EXPRESS = (
 _CONVERGENT = (1.875, -1.25, 0.375)
 _SAFETY = 1.01  # Keeps a singular value that rounding has pushed past its bound from diverging.
 _GRAM_ERROR = 0.01  # How far rounding in the Gram matrix may grow before it is formed anew.
+_BFLOAT16_SIDE = 128  # Below it, a CPU spends more on starting a product than bfloat16 saves.
 
 
 def newton_schulz(steps: int) -> list[Quintic]:
@@ -75,12 +76,14 @@ def polar_by_iteration(stack: Tensor, quintics: Sequence[Quintic], dtype: torch.
 
 
 @cache
-def bfloat16_is_faster(device: torch.device) -> bool:
-    """Whether the device has matrix units for bfloat16. Without them it is many times slower."""
+def bfloat16_is_faster(device: torch.device, side: int) -> bool:
+    """For matrices with this shorter side. Without units for it, it is many times slower."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    has_tiles = getattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
-    return device.type == "cpu" and torch.backends.mkldnn.is_available() and has_tiles()
+    if device.type != "cpu" or side < _BFLOAT16_SIDE or not torch.backends.mkldnn.is_available():
+        return False
+    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
+    return any(getattr(torch.cpu, probe, lambda: False)() for probe in probes)
 
 
 def _polynomial(gram: Tensor, quintic: Quintic) -> Tensor:

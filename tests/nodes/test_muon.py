@@ -71,7 +71,7 @@ def test_normuon_follows_its_definition():
 
 @pytest.mark.parametrize("faster", [False, True])
 def test_auto_lowers_float32_alone_and_only_where_that_is_faster(faster, monkeypatch):
-    monkeypatch.setattr(polar, "bfloat16_is_faster", lambda device: faster)
+    monkeypatch.setattr(polar, "bfloat16_is_faster", lambda device, side: faster)
 
     def run(precision, dtype):
         return outputs({"Orthogonalize": {"precision": precision}}, gradients((6, 20), 1), dtype)
@@ -79,6 +79,15 @@ def test_auto_lowers_float32_alone_and_only_where_that_is_faster(faster, monkeyp
     close(run("auto", torch.float32), run("bfloat16" if faster else "full", torch.float32), 0)
     close(run("auto", torch.float64), run("full", torch.float64), 0)
     assert 1e-4 < relative(run("bfloat16", torch.float32), run("full", torch.float32)) < 0.1
+
+
+@pytest.mark.parametrize("unit", ["_is_avx512_bf16_supported", "_is_amx_tile_supported", None])
+def test_a_cpu_lowers_large_matrices_if_it_has_either_kind_of_unit(unit, monkeypatch):
+    for probe in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"):
+        monkeypatch.setattr(torch.cpu, probe, lambda has=probe == unit: has)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    faster = partial(polar.bfloat16_is_faster.__wrapped__, torch.device("cpu"))
+    assert (faster(64), faster(128)) == (False, unit is not None)
 
 
 @pytest.mark.parametrize("preset", ["muon", "normuon", "galore"])

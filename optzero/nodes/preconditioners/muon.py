@@ -40,8 +40,8 @@ class Orthogonalize(PerTensor):
     )
     precision: Literal["auto", "full", "bfloat16"] = Field(
         "auto",
-        description="Of the iteration. `auto` lowers float32 to bfloat16 where the device has "
-        "units for it.",
+        description="Of the iteration. `auto` lowers float32 to bfloat16 where that is faster: "
+        "on a device with units for it, and on a CPU from 128 rows and columns on.",
     )
     shorthand = "method"
     stacks = True
@@ -53,16 +53,17 @@ class Orthogonalize(PerTensor):
             result: Tensor = state.share(polar.polar_by_svd, matrices)
         else:
             steps = polar.newton_schulz if self.method == "newton_schulz" else polar.polar_express
-            dtype = torch.bfloat16 if self._lowers(update) else update.dtype
+            dtype = torch.bfloat16 if self._lowers(matrices) else update.dtype
             iterate = partial(polar.polar_by_iteration, quintics=steps(self.steps), dtype=dtype)
             result = state.share(iterate, matrices)
         factor = self._factor(*matrices.shape[1:])
         return (result if factor == 1 else result.mul_(factor)).reshape(update.shape)
 
-    def _lowers(self, update: Tensor) -> bool:
+    def _lowers(self, matrices: Tensor) -> bool:
         if self.precision != "auto":
             return self.precision == "bfloat16"
-        return update.dtype == torch.float32 and polar.bfloat16_is_faster(update.device)
+        side = min(matrices.shape[1:])
+        return matrices.dtype == torch.float32 and polar.bfloat16_is_faster(matrices.device, side)
 
     def _factor(self, rows: int, columns: int) -> float:
         if self.scale == "match_rms_adamw":
