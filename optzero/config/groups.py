@@ -11,7 +11,7 @@ from optzero.config.options import Words, read_values
 from optzero.config.words import check_taken, takers
 from optzero.core.blueprint import GroupRule
 from optzero.core.errors import ConfigError, shown, suggest
-from optzero.core.kinds import Container, PerTensor, Projection, Reshaping, WholeVector
+from optzero.core.kinds import Container, PerTensor, Pointwise, Projection, Reshaping, WholeVector
 from optzero.core.node import (
     Chain,
     Node,
@@ -162,7 +162,10 @@ def _shapes_state(node: Node, changed: Node, field: str) -> str | None:
     without = changed.model_copy(update={field: getattr(node, field)})
     sizes = [getattr(each, field) for each in (node, changed)]
     near = [(n + step, 2) for n in sizes if isinstance(n, int) and 0 < n < 2**31 for step in (0, 1)]
-    if any(_layout(without, shape) != _layout(changed, shape) for shape in (*_SHAPES, *near)):
+    # Slots that come and go with a word, as with `momentum`, are followed group by group.
+    followed = isinstance(node, Pointwise) and field in node.words.values()
+    shapes = () if followed else (*_SHAPES, *near)
+    if any(_layout(without, shape) != _layout(changed, shape) for shape in shapes):
         return "since it shapes the state"
     if any(without.has(trait) != changed.has(trait) for trait in Trait.__members__.values()):
         return "since it changes what the node needs"

@@ -63,6 +63,10 @@ class State:
         value = self.__dict__[name] = self._lazy[name]()
         return value
 
+    def __contains__(self, slot: str) -> bool:
+        """Whether the node has declared this slot."""
+        return slot in self._slots
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self._slots:
             raise AttributeError(f"{name!r} would not be saved. Declare it in the node's `slots`.")
@@ -81,10 +85,8 @@ class State:
         """
         return _unpacked(self._reduce("sum", tensors, tensorwise))
 
-    def _mean(self, *tensors: Tensor, tensorwise: bool = False) -> Any:
+    def average(self, *tensors: Tensor, tensorwise: bool = False) -> Any:
         return _unpacked(self._reduce("mean", tensors, tensorwise))
-
-    mean: Any = _mean  # Untyped, since a slot of this name, as in Adam, takes its place.
 
     def max(self, *tensors: Tensor, tensorwise: bool = False) -> Any:
         return _unpacked(self._reduce("max", tensors, tensorwise))

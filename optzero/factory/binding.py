@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from optzero.core.engine.monitor import Monitor
 from optzero.core.engine.params import Param
 from optzero.core.engine.ranks import local
 from optzero.core.engine.store import Saved
-from optzero.core.errors import warn
+from optzero.core.errors import ConfigError, warn
 from optzero.core.selector import ParamInfo
 from optzero.factory.groups import KEY, overrides_of
 from optzero.factory.params import read_groups, refuse_shared_memory
@@ -45,6 +46,13 @@ class Bound(torch.optim.Optimizer):
         return bool(dormant) and any(p.requires_grad or p.grad is not None for p in dormant)
 
     def _ready(self) -> Engine:
+        """The engine, with the state that the groups' present words call for."""
+        engine = self._current()
+        with suppress(ConfigError):  # A step reports it. The state can still be saved.
+            engine.context.groups.read(self.param_groups)
+        return self._rebind() if engine.context.groups.reshaped else engine
+
+    def _current(self) -> Engine:
         """The engine, made anew if the host has moved, replaced or added anything."""
         engine = self._engine
         if (

@@ -102,13 +102,14 @@ class Modular(Bound):
             self._modes_unused = False
             warn_if_lightning_ignores_modes()
         with torch.set_grad_enabled(False):
-            engine = self._ready()
+            engine = self._current()
             point = engine.evaluate(closure)
-            if closure is not None and self._woken():  # The closure has thawed a parameter.
-                engine, result = self._rebind(), point.returned
-                point = engine.evaluate(closure if engine.probes else lambda: result)
-            engine.context.groups.read(self.param_groups)
-            returned = point.returned
+            groups, returned = engine.context.groups, point.returned
+            groups.read(self.param_groups)
+            if groups.reshaped or self._woken():  # The closure may have thawed a parameter.
+                engine = self._rebind()
+                again = closure is None or engine.probes
+                point = engine.evaluate(closure if again else lambda: returned)
             engine.step(point)
         return returned
 

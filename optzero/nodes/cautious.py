@@ -19,7 +19,7 @@ class _Mask(Pointwise):
     def _mask(self, update: Tensor, reference: Tensor, state: State) -> Tensor:
         # The sign comes first, since a product of two small numbers underflows.
         mask = update.sign().mul_(reference).gt_(0)
-        return mask / state.mean(mask).clamp(min=self.eps) if self.normalize else mask
+        return mask / state.average(mask).clamp(min=self.eps) if self.normalize else mask
 
 
 class _Masking(_Mask):

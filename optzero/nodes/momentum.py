@@ -1,5 +1,6 @@
 """Momentum: running averages and sums of the update."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 import torch
@@ -10,7 +11,7 @@ from optzero.core.fields import Beta, SearchRange, Share
 from optzero.core.kinds import PerTensor, Pointwise
 from optzero.core.node import Trait
 from optzero.core.registry import register
-from optzero.core.slots import zeros
+from optzero.core.slots import Slot, zeros
 from optzero.core.state import State
 
 _Lerp = Annotated[bool, Field(description="Whether the buffer is an average, or a decayed sum.")]
@@ -63,13 +64,19 @@ class EMA(_Momentum):
 class HeavyBall(EMA):
     """Polyak's momentum (1964): `s = momentum*s + (1-dampening)*u`, starting as the first `u`.
 
-    Equal to the momentum of `torch.optim.SGD`, except that torch ignores `dampening` when
-    `momentum` is 0.
+    Equal to the momentum of `torch.optim.SGD`, and likewise keeps no buffer while `momentum` is 0.
+    Unlike torch, it applies `dampening` then too.
     """
 
     lerp: _Lerp = False
     ema_init: _Start = "update"
     exempt = {"debiased": "It is valid only with both `lerp` and `ema_init` set as in EMA."}
+
+    def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
+        return self.slots if self.momentum else {}
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        return super().apply(update, state) if "velocity" in state else update * state.gain
 
 
 @register

@@ -3,6 +3,7 @@
 python -m scripts.benchmarks.footprint [state] [temporary] [scaling] [startup] [long]
 """
 
+import compileall
 import gc
 import os
 import re
@@ -38,6 +39,9 @@ def state() -> None:
             optimizer.step()
             sizes.append(sum(t.nbytes for own in optimizer.state.values() for t in own.values()))
         print(f"state of {name} over torch's: {sizes[0] / sizes[1]:.4f}")
+    optimizer = optzero.build(params, preset="sgd")
+    size = sum(t.nbytes for own in optimizer.state.values() for t in own.values())
+    print(f"state of SGD, of which torch has none: {size / len(params):.0f} bytes a tensor")
 
 
 def temporary() -> None:
@@ -79,7 +83,8 @@ def _in_new_process(before: str, timed: str, **environment: str) -> float:
 
 
 def startup() -> None:
-    imports = [_in_new_process("import torch", "import optzero") for _ in range(3)]
+    compileall.compile_dir(optzero.__path__[0], quiet=1)  # As pip does when it installs a wheel.
+    imports = [_in_new_process("import torch", "import optzero") for _ in range(5)]
     print(f"import optzero, beyond torch: {statistics.median(imports):.2f} s")
     params, times = parameters("8 tensors", "cpu"), {}
     torch.optim.Adam(params)  # The first optimizer of any kind makes torch import its compiler.

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from optzero import ConfigError
+from optzero import ConfigError, build
 from optzero import nodes as n
 from tests.nodes.streams import G, T, built, close, ema, outputs, path, scalars
 
@@ -29,6 +29,55 @@ def test_starting_from_the_update_gives_it_first(lerp):
 
 def test_heavy_ball_counts_its_first_input_once():
     close(scalars(n.HeavyBall(), [1, 1]), [1, 1.9])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("resumed", [False, True])
+def test_heavy_balls_buffer_comes_and_goes_with_its_momentum_as_in_torch(compiled, resumed):
+    def groups(params):
+        return [{"params": params[:1]}, {"params": params[1:], "momentum": 0.5}]
+
+    def fresh():
+        return build(groups(ours), preset="sgd", lr=0.1, compile=compiled)
+
+    def buffers(optimizer):
+        return sum(t.ndim for own in optimizer.state.values() for t in own.values())
+
+    ours, theirs = ([torch.zeros(3).double().requires_grad_() for _ in range(2)] for _ in range(2))
+    optimizer, twin = fresh(), torch.optim.SGD(groups(theirs), lr=0.1)
+    for grad, momentum in zip(torch.tensor(G[:, :3]), [0, 0, 0.9, 0.8, 0, 0.9], strict=False):
+        optimizer.param_groups[0]["momentum"] = twin.param_groups[0]["momentum"] = momentum
+        if resumed:
+            saved, optimizer = optimizer.state_dict(), fresh()
+            optimizer.param_groups[0]["momentum"] = momentum
+            optimizer.load_state_dict(saved)
+        for param in ours + theirs:
+            param.grad = grad
+        optimizer.step()
+        twin.step()
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-12)
+        assert buffers(optimizer) == buffers(twin)
+
+
+def test_a_closure_that_raises_the_momentum_is_called_once():
+    param, calls = torch.zeros(1, requires_grad=True), []
+    optimizer = build([param], preset="sgd", lr=1)
+
+    def closure():
+        calls.append(None)
+        optimizer.param_groups[0]["momentum"] = 0.5
+        param.grad = torch.ones(1)
+        return 7
+
+    assert [optimizer.step(closure), optimizer.step(closure)] == [7, 7]
+    assert (len(calls), param.item()) == (2, -2.5)
+
+
+def test_a_configs_group_may_go_without_momentum():
+    model = torch.nn.Linear(1, 1)
+    groups = [{"match": {"name": "bias"}, "momentum": 0}]
+    state = build(model, preset="sgd", momentum=0.9, groups=groups).state
+    assert ["1.HeavyBall.velocity" in state[p] for p in (model.weight, model.bias)] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from optzero.core.errors import ConfigError, Fault
+from optzero.core.kinds import Pointwise
 from optzero.core.node import WORDS, Chain, Node, label, replaced, walk, word_fields, word_value
 
 Overrides = Mapping[str, Mapping[str, Any]]
@@ -49,10 +50,11 @@ class Groups:
 
     def __init__(self, chain: Chain, overrides: Sequence[Overrides]) -> None:
         self.version = 0
+        self.reshaped = False  # Whether a word has given a node other slots, as `momentum` can.
         self._overrides = overrides
         self._taken = {word for _, node in walk(chain, solvers=False) for word in node.words}
         self._lrs: list[float] = []
-        self._words: list[dict[str, Any]] = []
+        self._words: list[list[Any]] = []  # For each group, in the order of WORDS.
         self._nodes: dict[tuple[Site, tuple[int, ...]], Node] = {}
         self._sharing_lr: set[tuple[Site, tuple[int, ...]]] = set()
 
@@ -61,17 +63,18 @@ class Groups:
         self._lrs = [_lr_of(group, index) for index, group in enumerate(param_groups)]
         for site, groups in self._sharing_lr:
             self.lr(site, groups)
-        if [dict(zip(WORDS, map(g.get, WORDS), strict=True)) for g in param_groups] == self._words:
+        if [[*map(group.get, WORDS)] for group in param_groups] == self._words:
             return  # As nearly always, and found without converting anything.
-        words = [{word: _plain(group.get(word)) for word in WORDS} for group in param_groups]
+        words = [[_plain(group.get(word)) for word in WORDS] for group in param_groups]
         if words != self._words:
-            if "weight_decay" not in self._taken and any(w.get("weight_decay") for w in words):
+            if "weight_decay" not in self._taken and any(decay for decay, *_ in words):
                 raise ConfigError(
                     "A parameter group has a weight_decay, but no node of the chain takes one. "
                     "Add WeightDecay to the chain."
                 )
-            self._nodes = {key: self._resolve(*key, words) for key in self._nodes}
-            self._words = words
+            nodes = {key: self._resolve(*key, words) for key in self._nodes}
+            self.reshaped |= any(map(_differ_in_slots, nodes.values(), self._nodes.values()))
+            self._nodes, self._words = nodes, words
             self.version += 1
 
     def node(self, site: Site, groups: tuple[int, ...]) -> Node:
@@ -89,11 +92,11 @@ class Groups:
                 raise _disagreement(site, "lr")
         return self._lrs[groups[0]]
 
-    def _resolve(self, site: Site, groups: tuple[int, ...], words: list[dict[str, Any]]) -> Node:
+    def _resolve(self, site: Site, groups: tuple[int, ...], words: list[list[Any]]) -> Node:
         nodes = []
         for group in groups:
             try:
-                own = {} if site.in_solver else words[group]
+                own = {} if site.in_solver else dict(zip(WORDS, words[group], strict=True))
                 nodes.append(in_group(site.node, own, self._overrides[group]))
             except ConfigError as error:
                 place = ("param_groups", group, label(site.node))
@@ -104,6 +107,10 @@ class Groups:
                 if value != getattr(nodes[0], name):
                     raise _disagreement(site, name)
         return nodes[0]
+
+
+def _differ_in_slots(node: Node, other: Node) -> bool:
+    return isinstance(node, Pointwise) and node.declare(()).keys() != other.declare(()).keys()
 
 
 def _disagreement(site: Site, name: str) -> ConfigError:

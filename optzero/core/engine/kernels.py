@@ -88,7 +88,7 @@ def kernel_for(links: Sequence[Link], tile: Tile, last: bool) -> Kernel | None:
     key = (
         tuple(map(constants, tile.nodes)),
         _shape_of(links),
-        tuple(tile.streams),
+        (*map(tuple, tile.slots), tuple(tile.streams)),
         tuple((tensor.dtype, tensor.ndim) for tensor in tensors),
         (len(numbers), tile.dtype, last, tile.streams["update"].device, torch.get_num_threads()),
     )

@@ -102,14 +102,6 @@ class Store:
             if key.startswith(prefix):
                 slot.start(local(self.state[param.home][key]))
 
-    def unclaimed(self) -> list[tuple[Tensor, str]]:
-        return [
-            (home, key)
-            for home, entries in self.state.items()
-            for key in entries
-            if (id(home), key) not in self.claims
-        ]
-
     def watch(self) -> None:
         """Notes which tensors the state holds now, unless that is known."""
         if self._seen is None:
