@@ -303,3 +303,17 @@ def test_two_parameters_on_the_same_memory_are_refused():
     model[1].weight.data = model[0].weight.data
     with pytest.raises(ValueError, match=r"0\.weight and 1\.weight .* same memory"):
         optzero.build(model, preset="sgd")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_many_small_tensors_of_any_layout_each_get_their_own_gradient(dtype):
+    shapes = [(2, 3, 2, 2), (3,), (), (0, 4), (2, 4), (5, 3, 2, 2), (1,), (3, 0)] * 5
+    params = [torch.zeros(shape, dtype=dtype) for shape in shapes]
+    params = [p.to(memory_format=torch.channels_last) if p.ndim == 4 else p for p in params]
+    optimizer = optzero.build([p.requires_grad_() for p in params], preset="sgd", lr=1)
+    generator = torch.Generator().manual_seed(0)
+    for param in params:
+        param.grad = torch.empty_like(param).random_(-50, 50, generator=generator)
+    optimizer.step()
+    optimizer.step()
+    torch.testing.assert_close(params, [-2 * param.grad for param in params], rtol=0, atol=0)

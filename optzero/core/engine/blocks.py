@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ class Sizes(NamedTuple):
 CPU = Sizes(small=2**14, bucket=2**17, tile=2**17)
 ACCELERATOR = Sizes(small=2**21, bucket=2**23, tile=2**23)
 _KERNEL_TILE = 2**30  # A kernel may index with 32 bits.
+_SHORTEST_RUN = 4
 
 
 def sizes_for(device: torch.device) -> Sizes:
@@ -37,6 +39,7 @@ def partition(members: Sequence[int], params: Sequence[Param]) -> list[list[int]
     counts = {index: math.prod(params[index].whole_shape) for index in members}
     small = [index for index in members if counts[index] <= sizes.small]
     large = [[index] for index in members if counts[index] > sizes.small]
+    small.sort(key=lambda index: params[index].whole_shape[1:])  # See `_Bucket`.
     return chunked(small, counts.__getitem__, sizes.bucket) + large
 
 
@@ -49,6 +52,36 @@ class Scratch(dict[tuple[str, torch.dtype, torch.device], Tensor]):
     def __missing__(self, key: tuple[str, torch.dtype, torch.device]) -> Tensor:
         self[key] = torch.empty(self.size, dtype=key[1], device=key[2])
         return self[key]
+
+
+class _Bucket:
+    """One stream's flat buffer, and the view of it that belongs to each tensor.
+
+    A CPU concatenates tensors in a third of the time in which it copies them one by one. That
+    takes a run of tensors whose shapes differ in the first axis alone.
+    """
+
+    def __init__(self, flat: Tensor, views: list[Tensor]) -> None:
+        self.flat, self.views = flat, views
+        self._runs: list[tuple[slice, Tensor]] = []
+        self._rest: list[int] = []
+        for _, found in groupby(range(len(views)), lambda i: (views[i].shape[1:], views[i].ndim)):
+            run = list(found)
+            first = views[run[0]]
+            if flat.is_cpu and len(run) >= _SHORTEST_RUN and first.ndim and first.numel():
+                rows = sum(len(views[index]) for index in run)
+                joined = first.as_strided((rows, *first.shape[1:]), first.stride())
+                self._runs.append((slice(run[0], run[-1] + 1), joined))
+            else:
+                self._rest += run
+        self._rest_views = [views[index] for index in self._rest]
+
+    def filled(self, parts: Sequence[Tensor]) -> Tensor:
+        for run, joined in self._runs:
+            torch.cat(parts[run], out=joined)  # type: ignore[arg-type]
+        if self._rest:
+            torch._foreach_copy_(self._rest_views, [parts[index] for index in self._rest])
+        return self.flat
 
 
 class Block:
@@ -71,9 +104,8 @@ class Block:
         self.size = sum(self.sizes)
         self.whole_sizes = [math.prod(param.whole_shape) for param in params]
         self._pick: Callable[[Tensors], Any] = itemgetter(*members)
-        self._flat_params: list[Tensor] | None = None
         self._scratch = scratch
-        self._views: dict[str, tuple[Tensor, list[Tensor]]] = {}
+        self._buckets: dict[str, _Bucket] = {}
         self._tiles: dict[int, list[list[dict[str, Any]]]] = {}
 
     def gather(self, name: str, tensors: Tensors) -> Tensor:
@@ -82,15 +114,11 @@ class Block:
         if len(self.members) == 1:
             flat: Tensor = parts.contiguous().view(-1)
             return flat
-        if name not in self._views:
+        if name not in self._buckets:
             dtype = parts[0].dtype if name == "param" else self.dtype
             flat = self._scratch[name, dtype, self.device][: self.size]
-            self._views[name] = flat, self.shaped(flat)
-        flat, views = self._views[name]
-        if name == "param" and self._flat_params:
-            return torch.cat(self._flat_params, out=flat)
-        torch._foreach_copy_(views, parts)
-        return flat
+            self._buckets[name] = _Bucket(flat, self.shaped(flat))
+        return self._buckets[name].filled(parts)
 
     def scatter(self, flat: Tensor, params: Sequence[Tensor]) -> None:
         """Writes gathered parameters back, unless they were a view."""
@@ -99,12 +127,7 @@ class Block:
             if not parts.is_contiguous():
                 parts.copy_(flat.view(parts.shape))
             return
-        torch._foreach_copy_(parts, self._views["param"][1])
-        if self._flat_params is None:
-            # What is written to is the real parameters, which stay put. Joining flat views of
-            # them takes half the time of copying each.
-            viewable = self.device.type == "cpu" and all(part.is_contiguous() for part in parts)
-            self._flat_params = [part.view(-1) for part in parts] if viewable else []
+        torch._foreach_copy_(parts, self._buckets["param"].views)
 
     def shaped(self, flat: Tensor) -> list[Tensor]:
         parts = flat.split_with_sizes(self.sizes)
