@@ -65,7 +65,7 @@ def suggest(name: object, known: Iterable[str]) -> str:
     return f" Did you mean {by_spelling[nearest[0]]}?" if nearest else ""
 
 
-def require(module: str, extra: str) -> ModuleType:
+def optional_import(module: str, extra: str) -> ModuleType:
     """Imports an optional dependency, or says which extra provides it."""
     try:
         return importlib.import_module(module)

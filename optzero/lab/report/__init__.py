@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from optzero.core.errors import ConfigError, require
+from optzero.core.errors import ConfigError, optional_import
 from optzero.lab.console import say
 from optzero.lab.report import wording
 from optzero.lab.report.ranking import Ranking, rank
@@ -53,7 +53,7 @@ def _report(folder: Path, out: Path, baseline: str | None) -> None:
     out.mkdir(parents=True, exist_ok=True)
     for path in (*write_sheets(rankings, out), *_write_winners(rankings, out)):
         say(f"Wrote {path}")
-    require("matplotlib", extra="lab")
+    optional_import("matplotlib", extra="lab")
     from optzero.lab.report.page import page
 
     (out / "report.html").write_text(page(rankings, found), encoding="utf-8")

@@ -5,7 +5,7 @@ from pydantic import NonNegativeInt, PositiveInt, validate_call
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from optzero.core.errors import require
+from optzero.core.errors import optional_import
 
 
 class Digits(nn.Module):
@@ -28,7 +28,9 @@ class Digits(nn.Module):
         batch_size: PositiveInt | None = 128,
     ) -> None:
         super().__init__()
-        images, digits = require("sklearn.datasets", extra="lab").load_digits(return_X_y=True)
+        images, digits = optional_import("sklearn.datasets", extra="lab").load_digits(
+            return_X_y=True
+        )
         pixels = torch.tensor(images, dtype=torch.float32) / 8 - 1
         labels = torch.tensor(digits, dtype=torch.int64)
         # The split has its own seed, so that every run is scored on the same images.

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator
 from torch import Tensor
 
 from optzero.core.curvature import Curvature
-from optzero.core.errors import require, warn
+from optzero.core.errors import optional_import, warn
 from optzero.core.node import label
 from optzero.core.registry import register
 from optzero.core.slots import zeros
@@ -93,7 +93,7 @@ def _solved(
     kwargs: dict[str, Any],
 ) -> tuple[Tensor, int]:
     """SciPy's solution and its code: 0 for success, negative for a breakdown."""
-    linalg, numpy = require("scipy.sparse.linalg", "lab"), require("numpy", "lab")
+    linalg, numpy = optional_import("scipy.sparse.linalg", "lab"), optional_import("numpy", "lab")
 
     def on_host(vector: Tensor) -> Any:
         return vector.to("cpu", torch.float64, copy=True).numpy()
