@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from optzero.core.engine.ambient import shielded
+from optzero.core.engine.engine import Engine
+from optzero.core.engine.whole_vector import ReshapingStage
 from optzero.core.errors import ConfigError, Fault, shown
 from optzero.core.kinds import Reshaping
-from optzero.core.node import Chain, Trait, walk
+from optzero.core.node import Chain, Trait, label, walk, word_value
 from optzero.core.objective import Objective
 from optzero.core.state import State
 from optzero.factory.modular import Modular
@@ -85,7 +87,7 @@ def minimize(
 class _Reading:
     """What the tolerances look at, taken before the parameters move on."""
 
-    def __init__(self, objective: Objective, chain: Chain) -> None:
+    def __init__(self, objective: Objective, chain: Chain, penalties: list[Reshaping]) -> None:
         has_gradient = not any(node.has(Trait.ESTIMATES) for _, node in walk(chain, solvers=False))
         self.loss, self.point = objective.value, objective.point
         if not any(objective.active):
@@ -94,7 +96,8 @@ class _Reading:
                 "that it uses, each with requires_grad=True."
             )
         self.params = [param.clone() for param in objective.params]
-        objective = _with_penalties(objective, chain)
+        for penalty in penalties:
+            objective = penalty.apply(objective, State({}))
         self.value = objective.value
         self.gradient_norm = _largest(objective.gradient) if has_gradient else None
         self.steepness = math.inf if self.gradient_norm is None else self.gradient_norm
@@ -130,8 +133,9 @@ def _readings(
     optimizer: Modular, closure: Callable[..., Any], objective: Callable[[], Objective]
 ) -> Iterator[_Reading]:
     """At the start, and then after each step."""
+    penalties = _penalties(optimizer._ready())
     while True:
-        yield _Reading(objective(), optimizer.spec.blueprint.chain)
+        yield _Reading(objective(), optimizer.spec.blueprint.chain, penalties)
         optimizer.step(closure)
 
 
@@ -168,12 +172,22 @@ def _descend(
     return here, max_steps, "max_steps"
 
 
-def _with_penalties(objective: Objective, chain: Chain) -> Objective:
+def _penalties(engine: Engine) -> list[Reshaping]:
     """A penalty moves the minimum, so the tolerances must see it. A homotopy does not."""
-    for node in chain:
-        if isinstance(node, Reshaping) and node.has(Trait.DECAYS):
-            objective = node.apply(objective, State({}))
-    return objective
+    found = []
+    for path, written in walk(engine.chain, solvers=False):
+        stage = engine.context.stages.get(path)
+        if not (isinstance(stage, ReshapingStage) and written.has(Trait.DECAYS)):
+            continue
+        node: Any = engine.context.groups.node(stage.site, stage.vector.groups)
+        if "." not in path:
+            found.append(node)
+        elif "weight_decay" not in node.words or word_value(node, "weight_decay"):
+            raise ConfigError(
+                f"{label(node)} is inside another node, so minimize cannot tell which function "
+                "its tolerances should test. Move it to the start of the whole chain."
+            )
+    return found
 
 
 def _largest(vector: Tensor) -> float:

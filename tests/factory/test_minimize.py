@@ -196,3 +196,28 @@ def test_a_loss_with_no_gradient_is_not_convergence(preset, slip):
     closure = (lambda: x.sum().item()) if slip == "a float" else (lambda: x * x)
     with pytest.raises(RuntimeError, match="gives no gradient|does not depend on any"):
         optzero.minimize(closure, [given], preset=preset)
+
+
+@pytest.mark.parametrize("start", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize(("overall", "own"), [(0, 2), (2, 0), (2, 6)])
+def test_the_tolerances_see_a_groups_own_penalty(start, overall, own):
+    x = variable([start])
+    groups = [{"params": [x], "weight_decay": own}]
+    result = optzero.minimize(lambda: ((x - 1) ** 2).sum(), groups, weight_decay=overall)
+    assert (result.reason, x.item()) == ("gtol", pytest.approx(2 / (2 + own)))
+
+
+def test_a_nested_penalty_is_refused_unless_it_is_zero():
+    x = variable()
+    chain = [{"Switch": {"modules": [["L2Penalty", "LBFGS", "StrongWolfe"]] * 2, "steps": 3}}]
+    with pytest.raises(optzero.ConfigError, match="Move it to the start of the whole chain"):
+        optzero.minimize(lambda: loss(x), [x], chain=chain, weight_decay=2)
+    assert x.tolist() == [-1.2, 1]
+    assert optzero.minimize(lambda: loss(x), [x], chain=chain).converged
+
+
+def test_a_rejected_step_keeps_exact_hessians_of_a_returned_loss():
+    x = variable()
+    chain = [{"Newton": {"hvp_method": "autograd"}}, {"TrustCG": {"max_evals": 1}}]
+    assert optzero.minimize(lambda: loss(x), [x], chain=chain).converged
+    assert x.tolist() == pytest.approx([1, 1])

@@ -100,6 +100,7 @@ class KeepGraph(TorchFunctionMode):
         self.grads: list[Tensor | None] = [None] * len(params)
         self.loss: Tensor | None = None
         self.failure: str | None = None
+        self.has_result = False  # Whether what the closure returned has been added.
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
