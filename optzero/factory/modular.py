@@ -104,12 +104,12 @@ class Modular(Bound):
         with torch.set_grad_enabled(False):
             engine = self._current()
             point = engine.evaluate(closure)
-            groups, returned = engine.context.groups, point.returned
+            groups = engine.context.groups
             groups.read(self.param_groups)
             if groups.reshaped or self._woken():  # The closure may have thawed a parameter.
                 engine = self._rebind()
-                again = closure is None or engine.probes
-                point = engine.evaluate(closure if again else lambda: returned)
+                point = engine.evaluate(closure, begun=point)
+            returned = point.returned
             engine.step(point)
         return returned
 
@@ -235,7 +235,10 @@ class Modular(Bound):
             rounded = getattr(torch, live[owner.home]["dtype"]) in LOW_PRECISION
             excused = owner.home in dropped and not key.startswith(SHARED)
             if not excused and (key != ROUNDING or rounded):
-                raise checkpoint.refusal(f"{key} of {owner.name} {why}.")
+                raise checkpoint.refusal(
+                    f"{key} of {owner.name} {why}. Load a whole checkpoint, into an optimizer "
+                    "whose settings call for the same buffers as when it was saved."
+                )
         self.spec, self.param_groups, self._training = spec, groups, theirs["training"]
         self.defaults.update(defaults_of(spec.blueprint))
         self._adopt(engine, live)

@@ -11,7 +11,7 @@ from optzero.core.fields import Beta, SearchRange, Share
 from optzero.core.kinds import PerTensor, Pointwise
 from optzero.core.node import Trait
 from optzero.core.registry import register
-from optzero.core.slots import Slot, zeros
+from optzero.core.slots import Slot, number, zeros
 from optzero.core.state import State
 
 _Lerp = Annotated[bool, Field(description="Whether the buffer is an average, or a decayed sum.")]
@@ -49,15 +49,20 @@ class EMA(_Momentum):
         return self
 
     def coefficients(self, state: State) -> dict[str, float]:
-        gain = (1 - self.dampening) * (1 - self.momentum if self.lerp else 1)
-        return {
-            "gain": 1.0 if state.step == 1 and self.ema_init == "update" else gain,
-            "correction": 1 / (1 - self.momentum**state.step),
-        }
+        return self._weights(state.step)
 
     def apply(self, update: Tensor, state: State) -> Tensor:
-        state.velocity.mul_(self.momentum).add_(update, alpha=state.gain)
+        state.velocity.mul_(state.keep).add_(update, alpha=state.gain)
         return state.velocity * state.correction if self.debiased else state.velocity
+
+    def _weights(self, age: int) -> dict[str, float]:
+        """For the buffer's input of this number, from 1."""
+        gain = (1 - self.dampening) * (1 - self.momentum if self.lerp else 1)
+        return {
+            "keep": 0.0 if age == 1 else self.momentum,
+            "gain": 1.0 if age == 1 and self.ema_init == "update" else gain,
+            "correction": 1 / (1 - self.momentum**age),
+        }
 
 
 @register
@@ -65,15 +70,20 @@ class HeavyBall(EMA):
     """Polyak's momentum (1964): `s = momentum*s + (1-dampening)*u`, starting as the first `u`.
 
     Equal to the momentum of `torch.optim.SGD`, and likewise keeps no buffer while `momentum` is 0.
-    Unlike torch, it applies `dampening` then too.
+    After such a step the buffer starts afresh, where torch would take up an older one.
     """
 
     lerp: _Lerp = False
     ema_init: _Start = "update"
+    slots = {"velocity": zeros, "age": number(0)}
     exempt = {"debiased": "It is valid only with both `lerp` and `ema_init` set as in EMA."}
 
     def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
-        return self.slots if self.momentum else {}
+        return self.slots if self.momentum else {"age": self.slots["age"]}
+
+    def coefficients(self, state: State) -> dict[str, float]:
+        state.age = state.age + 1 if self.momentum else 0
+        return self._weights(max(state.age, 1))
 
     def apply(self, update: Tensor, state: State) -> Tensor:
         return super().apply(update, state) if "velocity" in state else update * state.gain

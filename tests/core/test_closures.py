@@ -189,3 +189,32 @@ def test_a_loss_in_a_container_needs_backward(wrap):
         optimizer.step(lambda: wrap(x.sum()))
     optimizer.step(lambda: (loss := x.sum(), loss.backward(), wrap(loss))[-1])
     torch.testing.assert_close(x, variable() - 0.1)
+
+
+@pytest.mark.parametrize("change", ["momentum", "thaw"])
+@pytest.mark.parametrize("form", ["backward", "loss", "residuals"])
+@pytest.mark.parametrize("lead", [[], ["SAM"], [{"NewtonCG": {"maxiter": 2}}]])
+def test_a_step_that_finds_new_state_needed_is_like_any_other(change, form, lead):
+    def trained(late):
+        torch.manual_seed(0)
+        layers = torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(0.3)
+        model, inputs = torch.nn.Sequential(*layers).double(), torch.randn(8, 3).double()
+        layers[1].bias.requires_grad_(not (late and change == "thaw"))
+        momentum = 0 if late and change == "momentum" else 0.9
+        optimizer = optzero.build(model, chain=[*lead, "HeavyBall"], lr=0.01, momentum=momentum)
+        optimizer.param_groups[0]["momentum"] = 0.9
+
+        def closure():
+            layers[1].bias.requires_grad_(True)
+            residuals = (model(inputs) - 1).flatten()
+            loss = residuals.square().sum()
+            if form == "backward":
+                loss.backward()
+            return residuals if form == "residuals" else loss
+
+        for _ in range(2):
+            optimizer.zero_grad()
+            optimizer.step(closure)
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(late=True), trained(late=False), rtol=1e-12, atol=1e-12)

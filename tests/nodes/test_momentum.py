@@ -38,14 +38,20 @@ def test_heavy_balls_buffer_comes_and_goes_with_its_momentum_as_in_torch(compile
         return [{"params": params[:1]}, {"params": params[1:], "momentum": 0.5}]
 
     def fresh():
-        return build(groups(ours), preset="sgd", lr=0.1, compile=compiled)
+        return build(
+            groups(ours),
+            chain=[{"HeavyBall": {"dampening": 0.3}}],
+            lr=0.1,
+            momentum=0,
+            compile=compiled,
+        )
 
     def buffers(optimizer):
         return sum(t.ndim for own in optimizer.state.values() for t in own.values())
 
     ours, theirs = ([torch.zeros(3).double().requires_grad_() for _ in range(2)] for _ in range(2))
-    optimizer, twin = fresh(), torch.optim.SGD(groups(theirs), lr=0.1)
-    for grad, momentum in zip(torch.tensor(G[:, :3]), [0, 0, 0.9, 0.8, 0, 0.9], strict=False):
+    optimizer, twin = fresh(), torch.optim.SGD(groups(theirs), lr=0.1, dampening=0.3)
+    for grad, momentum in zip(torch.tensor(G[:, :3]), [0, 0, 0.9, 0.8, 0.7, 0], strict=False):
         optimizer.param_groups[0]["momentum"] = twin.param_groups[0]["momentum"] = momentum
         if resumed:
             saved, optimizer = optimizer.state_dict(), fresh()
@@ -57,6 +63,21 @@ def test_heavy_balls_buffer_comes_and_goes_with_its_momentum_as_in_torch(compile
         twin.step()
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-12)
         assert buffers(optimizer) == buffers(twin)
+
+
+@pytest.mark.parametrize("dropped", [False, True])
+def test_a_step_without_momentum_makes_the_old_buffer_needless(dropped):
+    param, moves = torch.zeros(1, requires_grad=True), []
+    optimizer = build([param], chain=["HeavyBall"], lr=1)
+    for momentum in (0.5, 0.5, 0, 0.5, 0.5):
+        optimizer.param_groups[0]["momentum"] = momentum
+        param.data.zero_()
+        param.grad = torch.ones(1)
+        optimizer.step()
+        moves.append(-param.item())
+        if dropped and not momentum:  # As torch.distributed.checkpoint does with unknown keys.
+            del optimizer.state[param]["0.HeavyBall.velocity"]
+    assert moves == [1, 1.5, 1, 1, 1.5]
 
 
 def test_a_closure_that_raises_the_momentum_is_called_once():

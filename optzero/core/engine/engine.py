@@ -90,7 +90,6 @@ class Engine:
             estimates=first(Trait.ESTIMATES),
             keeps_graph=bool(first(Trait.HESSIAN)),
         )
-        self.probes = bool(self._model.probes)
         self._layout = self._look()
 
     def stale(self) -> bool:
@@ -101,7 +100,8 @@ class Engine:
             or self.store.anchor is not self._anchor()
         )
 
-    def evaluate(self, closure: Callable[..., Any] | None) -> Point:
+    def evaluate(self, closure: Callable[..., Any] | None, begun: Point | None = None) -> Point:
+        """`begun` is this step's evaluation by the engine that this one has replaced."""
         if self._ahead is not None:
             point, self._ahead = self._ahead, None
             return point
@@ -125,7 +125,10 @@ class Engine:
             known = self._trials.take(model.space.flatten(model.data))
         trials = self._trials if self._tally.repeatable else None
         point = Point(Evaluator(model, self._tally, closure), trials)
-        point.begin(known)
+        if begun is None:
+            point.begin(known)
+        else:
+            point.take_over(begun)
         return point
 
     def look_ahead(self, closure: Callable[..., Any]) -> Point:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -68,6 +68,16 @@ class Evaluator:
                 "accumulate_grad_batches at 1)."
             )
         return found
+
+    def take_over(self, other: "Evaluator", first: Call) -> Call:
+        """Another's first evaluation, as it would have been for this model."""
+        self._random = other._random
+        leaves = self.model.leaves
+        thawed = set(leaves) - set(other.model.leaves)
+        if not thawed:
+            return first
+        set_grads = first.set_grads or any(leaf.grad is not None for leaf in thawed)
+        return replace(first, set_grads=set_grads, graph=None, grads=[leaf.grad for leaf in leaves])
 
     def again(self, values: Sequence[Tensor] | None, backward: bool, keep_graph: bool) -> Call:
         """A further evaluation: same dropout masks, fresh gradients, and no trace left."""

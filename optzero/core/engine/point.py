@@ -48,6 +48,10 @@ class Point(Objective):
         if self._model.needs_loss and self._call is not None and self._call.result is not None:
             self._remember()
 
+    def take_over(self, other: "Point") -> None:
+        """Continues from a call that was made for other parameters, without repeating it."""
+        self._call = self._evaluator.take_over(other._evaluator, other._evaluated)
+
     @property
     def returned(self) -> Any:
         """What `step` returns: the closure's own result, unless that is a residual."""
@@ -181,7 +185,9 @@ class Point(Objective):
             call = self._evaluator.again(self._values, backward=True, keep_graph=True)
         graph = call.graph
         assert graph is not None
-        if not call.set_grads and isinstance(call.result, Tensor) and call.result.requires_grad:
+        attached = isinstance(call.result, Tensor) and call.result.requires_grad
+        if attached and not call.set_grads and not graph.has_result:
+            graph.has_result = True  # A later step at this point shares the call.
             with torch.enable_grad(), self._evaluator.placed(self._values):
                 graph.add(call.result.square().sum() if call.result.ndim else call.result)
         return graph
