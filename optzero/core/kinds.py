@@ -35,11 +35,11 @@ class Pointwise(Node):
 
     def apply(self, update: Tensor, state: State) -> Tensor:
         """The new update. Change slots in place, and nothing else."""
-        raise NotImplementedError
+        raise _missing(self, "apply")
 
     def to_evaluation(self, state: State) -> Tensor:
         """With `Trait.MODES`: what to subtract from the parameters to evaluate them."""
-        raise NotImplementedError
+        raise _missing(self, "to_evaluation")
 
 
 class PerTensor(Node):
@@ -55,7 +55,7 @@ class PerTensor(Node):
 
     def apply(self, update: Tensor, state: State) -> Tensor:
         """The new update. Change slots in place, and nothing else."""
-        raise NotImplementedError
+        raise _missing(self, "apply")
 
 
 class WholeVector(Node):
@@ -66,11 +66,11 @@ class WholeVector(Node):
 
     def apply(self, update: Tensor, state: State) -> Tensor:
         """The new update. Not called when a later node takes this one's curvature instead."""
-        raise NotImplementedError
+        raise _missing(self, "apply")
 
     def curvature(self, state: State) -> Curvature:
         """With `Trait.OFFERS_CURVATURE`: the node's model of the Hessian."""
-        raise NotImplementedError
+        raise _missing(self, "curvature")
 
 
 class Search(WholeVector):
@@ -90,7 +90,7 @@ class Reshaping(Node):
 
     def apply(self, objective: Objective, state: State) -> Objective:
         """What later nodes minimise: see `Objective.mapped` and `Objective.with_gradient`."""
-        raise NotImplementedError
+        raise _missing(self, "apply")
 
 
 class Container(Node):
@@ -101,7 +101,7 @@ class Container(Node):
     """
 
     def run(self, flow: Flow, state: State) -> Flow:
-        raise NotImplementedError
+        raise _missing(self, "run")
 
     def routes(self, place: str, param: ParamInfo) -> bool:
         """Whether the child chain at `place` (`then`, `modules.0`) takes this parameter."""
@@ -136,18 +136,18 @@ class Projection(Node):
 
     def shapes(self, shapes: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
         """The shapes that `down` gives for tensors of these shapes."""
-        raise NotImplementedError
+        raise _missing(self, "shapes")
 
     def observe(self, tensors: list[Tensor], state: State) -> None:
         """Updates the projection from the incoming update."""
 
     def down(self, tensors: list[Tensor], state: State) -> list[Tensor]:
         """Maps updates and gradients to the other space."""
-        raise NotImplementedError
+        raise _missing(self, "down")
 
     def up(self, tensors: list[Tensor], state: State) -> list[Tensor]:
         """Maps steps back, to `state.shapes`. For searches it must be the adjoint of `down`."""
-        raise NotImplementedError
+        raise _missing(self, "up")
 
 
 class UsesHessian(Node):
@@ -193,3 +193,7 @@ def action(method: F) -> F:
     """
     method.is_action = True  # type: ignore[attr-defined]
     return method
+
+
+def _missing(node: Node, method: str) -> NotImplementedError:
+    return NotImplementedError(f"{type(node).__name__} must define the method `{method}`.")

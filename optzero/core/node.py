@@ -106,6 +106,12 @@ class Node(Settings):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        for name, slot in cls.slots.items():
+            if not isinstance(slot, Slot):
+                raise TypeError(
+                    f"The slot {name} of {cls.__name__} is {slot!r}. Declare it with one of "
+                    "optzero.authoring's zeros, ones, full, identity, ring and number."
+                )
         if "example" not in vars(cls):
             cls.example = {"lr": 0.01, "chain": [cls.__name__]}
 

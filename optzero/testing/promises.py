@@ -132,7 +132,12 @@ def missing_gradients(spec: Spec) -> None:
 
 def aliasing(spec: Spec) -> None:
     """Gradients are not written to, and no two tensors share memory."""
-    run, seen = Run.of(spec), []
+    for shapes in (SHAPES, SHAPES[:1]):  # A lone tensor's gradient reaches the nodes uncopied.
+        _aliasing(spec, Run.of(spec, start(shapes)))
+
+
+def _aliasing(spec: Spec, run: Run) -> None:
+    seen = []
 
     def closure() -> Tensor:
         loss = run.ordinary()

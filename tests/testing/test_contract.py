@@ -99,3 +99,35 @@ def test_checking_a_node_does_not_register_it():
 
     check_node(Doubles)
     assert "Doubles" not in optzero.registry
+
+
+def test_a_pointwise_node_that_writes_to_its_input_is_refused_when_built():
+    class Doubles(optzero.Pointwise):
+        def apply(self, update, state):
+            return update.mul_(2)
+
+    with pytest.raises(TypeError, match="Doubles.apply writes to its input"):
+        optzero.Modular([torch.zeros(2, requires_grad=True)], "Adam", Doubles(), lr=1)
+
+
+def test_a_stacking_node_that_writes_to_its_input_is_caught():
+    class Doubles(optzero.PerTensor):
+        stacks = True
+
+        def apply(self, update, state):
+            return update.mul_(2)
+
+    with pytest.raises(AssertionError, match="aliasing: .grad was written to"):
+        check_node(Doubles)
+
+
+def test_a_missing_method_and_a_wrong_slot_are_named():
+    class Misspelt(optzero.Pointwise):
+        pass
+
+    with pytest.raises(NotImplementedError, match="Misspelt must define the method `apply`"):
+        optzero.Modular([torch.zeros(2, requires_grad=True)], Misspelt(), lr=1)
+    with pytest.raises(TypeError, match="The slot m of Wrong"):
+
+        class Wrong(optzero.Pointwise):
+            slots = {"m": torch.zeros_like}

@@ -104,10 +104,9 @@ class Tile:
             for name, operand in link.operands.items():
                 values[name] = self._operand(operand, update, streams)
             state = State(values, slots, self.lazy, self._reduce)
-            result = self.nodes[link.index].apply(update, state)
-            if self._dry:
-                _check(link, result, update)
-            elif self.narrow:
+            node = self.nodes[link.index]
+            result = _tried(node, update, state) if self.lazy else node.apply(update, state)
+            if self.narrow and not self._dry:
                 _store(stored, slots)
             update = result
         return update
@@ -137,12 +136,21 @@ def _store(stored: Mapping[str, Any], working: Mapping[str, Any]) -> None:
                 old.copy_(new)
 
 
-def _check(link: Link, result: object, update: Tensor) -> None:
+def _tried(node: Any, update: Tensor, state: State) -> Tensor:
+    """`apply`, with the checks that are made once, when the stretch is tried out."""
+    version = update._version
+    result = node.apply(update, state)
     if not (isinstance(result, Tensor) and result.ndim == 1 and result.dtype == update.dtype):
         raise TypeError(
-            f"{label(link.site.node)}.apply must return a tensor with the shape and dtype of its "
+            f"{label(node)}.apply must return a tensor with the shape and dtype of its "
             f"input, not {result!r}."
         )
+    if update._version != version:
+        raise TypeError(
+            f"{label(node)}.apply writes to its input, which may be `.grad` or another node's "
+            "state. Return a new tensor: `update * 2`, not `update.mul_(2)`."
+        )
+    return result
 
 
 class Needs(NamedTuple):
