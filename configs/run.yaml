@@ -19,7 +19,7 @@ warmup: 0
 
 eval_every: 20
 metric: loss
-maximize: false
+maximize: null  # true for accuracy; false for loss, error and distance
 checkpoint_seconds: 30
 
 # The settings that the Optuna sweeper searches, as globs: [lr, Adam.*]

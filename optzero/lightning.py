@@ -9,7 +9,7 @@ from typing import Any
 from optzero.core.errors import ConfigError, suggest
 from optzero.factory.modular import Modular
 from optzero.lab import hosted
-from optzero.lab.record import Record, Status
+from optzero.lab.record import Record, Status, is_maximized
 
 __all__ = ["RecordRun", "SwitchModes"]
 
@@ -60,8 +60,8 @@ class RecordRun(*_BASES):  # type: ignore[misc]
     `metric` is a name that validation logs. The optimizer described is the trainer's first.
     """
 
-    def __init__(self, metric: str, maximize: bool = False) -> None:
-        self.metric, self.maximize = metric, maximize
+    def __init__(self, metric: str, maximize: bool | None = None) -> None:
+        self.metric, self.maximize = metric, is_maximized(metric, maximize)
         self._history: list[dict[str, float]] = []
         self._record: Record | None = None  # Only while training.
 
@@ -69,9 +69,10 @@ class RecordRun(*_BASES):  # type: ignore[misc]
         if not trainer.enable_validation:
             raise ConfigError("RecordRun ranks runs by validation, and this trainer does none.")
         self._folder = hosted.job_folder()
-        record = hosted.job_record(trainer.optimizers[0], self.metric, self.maximize)
+        resuming = trainer.ckpt_path is not None
+        record = hosted.job_record(trainer.optimizers, self.metric, self.maximize, resuming)
         if trainer.is_global_zero:
-            hosted.check_free(self._folder, record, resuming=trainer.ckpt_path is not None)
+            hosted.check_free(self._folder, record, resuming)
         record.history = self._history = self._history if trainer.global_step else []
         record.train_seconds = self._history[-1]["seconds"] if self._history else 0.0
         self._record, self._clock = record, time.perf_counter()

@@ -7,4 +7,3 @@ task:
 steps: 400
 eval_every: 10
 metric: accuracy
-maximize: true

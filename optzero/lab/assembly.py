@@ -35,9 +35,8 @@ def optimizer_config(settings: Settings) -> dict[str, Any]:
     if settings.lr_scale == 1:
         return config
     if is_chain(config):
-        _validate(config)
-        if config.get("lr") is None and "preset" in config:
-            config["lr"] = Spec.load(config).keywords.get("lr")
+        # In the normal form, every rate is under `lr`, wherever the config has written it.
+        config = {"_target_": "optzero.Optimizer", **_validated(config).to_dict()}
     if config.get("lr") is None:
         raise ConfigError("lr_scale: the optimizer has no lr to scale. Add ++optimizer.lr=...")
     for holder in (config, *(config.get("groups") or ())):
@@ -50,7 +49,7 @@ def optimizer_config(settings: Settings) -> dict[str, Any]:
 def check_optimizer(settings: Settings) -> None:
     """Finds the faults that need no model."""
     if is_chain(settings.optimizer):
-        _validate(optimizer_config(settings))
+        _validated(optimizer_config(settings))
 
 
 def make_optimizer(settings: Settings, task: nn.Module) -> torch.optim.Optimizer:
@@ -108,9 +107,9 @@ def usable_device(settings: Settings) -> torch.device:
     return device
 
 
-def _validate(config: dict[str, Any]) -> None:
+def _validated(config: dict[str, Any]) -> Spec:
     try:
-        Spec.load(config)
+        return Spec.load(config)
     except ConfigError as error:
         raise _under_optimizer(error) from None
 

@@ -2,12 +2,15 @@
 
 import inspect
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
 
+from optzero.config.presets import preset_names
 from optzero.core.errors import ConfigError
 from optzero.factory.modular import Modular
 from optzero.lab.record import METRICS, Record
@@ -23,19 +26,26 @@ def job_folder() -> Path:
     return Path(HydraConfig.get().runtime.output_dir)
 
 
-def job_record(optimizer: torch.optim.Optimizer, metric: str, maximize: bool) -> Record:
+def job_record(
+    optimizers: Sequence[torch.optim.Optimizer], metric: str, maximize: bool, resuming: bool
+) -> Record:
     """Overrides of the optimizer are labelled as in `optzero run`, wherever the app keeps it."""
     hydra: Any = HydraConfig.get()
-    labels = {"optimizer": type(optimizer).__name__}
+    optimizer = optimizers[0]
+    config, labels = _config_of(optimizer), {"optimizer": type(optimizer).__name__}
     groups = [group for group in hydra.runtime.choices if group.startswith("optzero@")]
-    group = groups[0] if len(groups) == 1 else None
+    if not any(isinstance(each, Modular) for each in optimizers):
+        _refuse_presets({name: hydra.runtime.choices[name] for name in groups}, labels["optimizer"])
+    group = groups[0] if len(groups) == 1 and isinstance(optimizer, Modular) else None
     for key, value in override_labels(hydra).items():
         if group and key.startswith(place := f"{group.removeprefix('optzero@')}."):
+            if resuming:  # The checkpoint's settings have replaced the overrides.
+                held = OmegaConf.select(OmegaConf.create(config), key.removeprefix(place))
+                value = "default" if held is None else str(held)
             key = f"optimizer.{key.removeprefix(place)}"
         labels[key] = value
     if group:
         labels["optimizer"] = labels.pop(group, str(hydra.runtime.choices[group]))
-    config = _config_of(optimizer)
     return Record(
         task=labels.get("task", hydra.job.name),
         metric=metric,
@@ -52,6 +62,15 @@ def check_free(folder: Path, record: Record, resuming: bool) -> None:
         earlier = Record.load(folder)
         if not resuming and earlier.identity != record.identity:
             raise ConfigError(f"{folder} holds a run with other settings. Use another folder.")
+
+
+def _refuse_presets(choices: dict[str, str], used: str) -> None:
+    for group, choice in choices.items():
+        if choice in preset_names():
+            raise ConfigError(
+                f"+{group}={choice} did not reach the trainer, which uses {used}. After the @, "
+                "give the key at which the app's config has its optimizer, as in model.optimizer."
+            )
 
 
 def _config_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,13 +10,15 @@ from typing import IO, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from optzero.core.errors import ConfigError
+from optzero.core.errors import ConfigError, suggest, warn
 
 CHECKPOINT = "checkpoint.pt"
 METRICS = "metrics.json"
 PLAN = "plan.json"
 
 Status = Literal["finished", "unfinished", "diverged", "failed"]
+
+_MAXIMIZED = {"accuracy": True, "acc": True, "loss": False, "error": False, "distance": False}
 
 
 class Record(BaseModel):
@@ -88,6 +91,21 @@ class Plan(BaseModel):
             ) from error
 
 
+def is_maximized(metric: str, maximize: bool | None) -> bool:
+    """`maximize`, or if that is unset, what the metric's last word leaves no doubt of."""
+    word = re.split(r"[\W_]", metric.lower())[-1]
+    usual = _MAXIMIZED.get(word)
+    if maximize is None and usual is None:
+        raise ConfigError(
+            f"maximize: set it to true if a higher {metric} is better, and else to false."
+            + suggest(word, _MAXIMIZED)
+        )
+    if maximize is not None and usual not in (None, maximize):
+        best = "highest" if maximize else "lowest"
+        warn(f"The {best} {metric} will win, as maximize says. If that is wrong, set it to null.")
+    return bool(usual) if maximize is None else maximize
+
+
 def earlier_record(folder: Path, identity: dict[str, Any]) -> Record | None:
     """The record that this same run left in `folder`. Another run's is never overwritten."""
     if not (folder / METRICS).exists():
@@ -99,7 +117,7 @@ def earlier_record(folder: Path, identity: dict[str, Any]) -> Record | None:
     if found:
         raise ConfigError(
             f"{folder} holds a run with other settings: {'; '.join(found)}. "
-            "Use another folder, or continue that run with --resume."
+            "Use another folder. --resume continues that run, with its own settings alone."
         )
     return record
 

@@ -8,6 +8,8 @@ from omegaconf.errors import MissingMandatoryValue
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from optzero.core.errors import ConfigError, Fault, suggest
+from optzero.core.node import WORDS
+from optzero.lab.record import is_maximized
 
 Count = Annotated[int, Field(gt=0, strict=True)]
 Positive = Annotated[float, Field(gt=0, strict=True)]
@@ -52,7 +54,8 @@ class Settings(BaseModel):
         """Resolves and validates a config that Hydra composed."""
         job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
         try:
-            data = OmegaConf.to_container(job, resolve=True, throw_on_missing=True)
+            data: Any = OmegaConf.to_container(job, resolve=True, throw_on_missing=True)
+            data["maximize"] = is_maximized(str(data.get("metric", "loss")), data.get("maximize"))
             settings = cls.model_validate(data)
         except MissingMandatoryValue as error:
             raise ConfigError(f"{error.full_key} has no value: add {error.full_key}=...") from None
@@ -73,7 +76,10 @@ def faults_of(error: ValidationError, known: list[str], root: tuple[str, ...] = 
     for found in error.errors():
         if found["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
             others = (name for name in known if name != found["loc"][-1])
-            message = "There is no such setting." + suggest(found["loc"][-1], others)
+            hint = suggest(found["loc"][-1], others)
+            if not root and found["loc"][0] in ("lr", "chain", "nodes", "groups", *WORDS):
+                hint = f" Did you mean optimizer.{found['loc'][0]}?"
+            message = f"There is no such setting.{hint}"
         elif found["type"].startswith("missing"):
             message = "This setting is required."
         else:

@@ -21,7 +21,11 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*(does not have many workers|LeafSpec|is smaller than)"),
 ]
 
-RECORD = ["+callbacks.r._target_=optzero.lightning.RecordRun", "+callbacks.r.metric=validation"]
+RECORD = [
+    "+callbacks.r._target_=optzero.lightning.RecordRun",
+    "+callbacks.r.metric=validation",
+    "+callbacks.r.maximize=false",
+]
 ADAMW = "+optzero@model.optimizer=adamw"
 
 
@@ -93,6 +97,40 @@ def test_a_resumed_run_keeps_its_curve(app):
     assert second[0] == first[0] and second[1]["seconds"] > first[0]["seconds"]
 
 
+def test_a_resumed_run_is_labelled_with_the_settings_that_it_loaded(app):
+    spec = [ADAMW, "model.optimizer._target_=optzero.Spec", "model.optimizer._partial_=false"]
+    app(*spec, "model.optimizer.lr=0.02", "hydra.run.dir=first")[0].save_checkpoint("last.ckpt")
+    with pytest.warns(optzero.ChainWarning, match="checkpoint's settings"):
+        resume = {"ckpt_path": "last.ckpt"}
+        app(*spec, "model.optimizer.lr=0.5", "hydra.run.dir=second", resume=resume, max_epochs=2)
+    assert record("second")["labels"]["optimizer.lr"] == "0.02"
+
+
+def test_the_winner_takes_no_betas_from_the_apps_old_config(app):
+    [won] = app("+optzero@model.optimizer=soap", "~model.optimizer.betas", "hydra.run.dir=race")
+    assert main(["report", "race"]) == 0
+    Path("conf/optzero").mkdir()
+    shutil.copy("race/best.yaml", "conf/optzero")
+    [again] = app("+optzero@model.optimizer=best")
+    assert again.optimizers[0].defaults["betas"] == (0.95, 0.95)
+    assert torch.equal(weights(again.model), weights(won.model))
+
+
+def test_a_preset_at_the_wrong_key_is_not_ranked_as_if_it_had_run(app):
+    with pytest.raises(optzero.ConfigError, match="did not reach the trainer, which uses AdamW"):
+        app("+optzero@optimizer=lion")
+
+
+def test_the_report_tells_of_jobs_without_a_record_and_of_early_scores(app, capsys):
+    sweep = [ADAMW, "model.optimizer.lr=1e-3,1e-2", "+seed=range(2)", "hydra.sweep.dir=race", "-m"]
+    app(*sweep, max_epochs=3, check_val_every_n_epoch=2)
+    shutil.rmtree("race/3")
+    assert main(["report", "race"]) == 0
+    said = capsys.readouterr().out
+    assert "3 of its 4 jobs have a record" in said
+    assert "one at step 8 of 12" in said
+
+
 def test_a_run_that_blows_up_is_marked(app):
     app("+optzero@model.optimizer=sgd", "model.optimizer.lr=1e300", "hydra.run.dir=out")
     assert record("out")["status"] == "diverged"
@@ -127,4 +165,6 @@ def test_it_needs_hydra(lit, monkeypatch):
 
     monkeypatch.setattr(hydra.core.hydra_config.HydraConfig.instance(), "cfg", None)
     with pytest.raises(optzero.ConfigError, match="@hydra.main"):
-        lit.fit(lit.Regressor(optzero.Spec(preset="adam")), batches(1), callbacks=[RecordRun("x")])
+        lit.fit(
+            lit.Regressor(optzero.Spec(preset="adam")), batches(1), callbacks=[RecordRun("loss")]
+        )

@@ -90,7 +90,8 @@ def test_the_report_pools_seeds_and_names_the_winner(capsys):
     assert all(link.startswith("#") for link in page.links)
     assert ("td", "unfinished") in page.texts
     listings = [yaml.safe_load(text) for tag, text in page.texts if tag == "pre"]
-    assert {"lr": 0.1, "chain": ["Adam"]} in listings
+    unset = dict.fromkeys(["weight_decay", "betas", "eps", "momentum"])
+    assert {"lr": 0.1, "chain": ["Adam"], **unset} in listings
 
 
 def test_a_setting_with_a_diverged_seed_ranks_below_sound_ones():
@@ -206,3 +207,18 @@ def test_bad_arguments_are_explained(capsys, arguments, message):
     Path("empty").mkdir()
     assert main(arguments) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_report_replaces_its_own_winners_and_no_other_file(capsys):
+    save(record([3, 1]))
+    assert main(["runs"]) == 0
+    Path("runs/more").mkdir()
+    record([3, 2], task="other").save(Path("runs/more"))
+    assert main(["runs"]) == 0
+    found = {path.name for path in Path("runs").glob("*.yaml")}
+    assert found == {"best-toy-loss.yaml", "best-other-loss.yaml"}
+
+    Path("runs/best-toy-loss.yaml").write_text("mine")
+    assert main(["runs"]) == 1
+    assert "is not from a report" in capsys.readouterr().err
+    assert Path("runs/best-toy-loss.yaml").read_text() == "mine"

@@ -138,6 +138,8 @@ def test_own_task_and_chain_in_the_current_folder(run, metrics, monkeypatch):
         ("steps=0", "steps: "),
         ("steps=null", "never end"),
         ("seed=true", "seed: "),
+        ("lr=0.1", "Did you mean optimizer.lr?"),
+        ("metric=score", "true if a higher score is better"),
         ("device=gpu", "such as cpu"),
         ("device=cuda:99", "Try device=cpu"),
         ("task=custom", "task._target_ has no value"),
@@ -164,3 +166,27 @@ def test_a_fault_in_a_task_keeps_its_traceback_in_a_file(run, metrics):
     assert (done.code, metrics()["status"]) == (1, "failed")
     assert "out of coffee" in done.err
     assert "own_tasks.py" in Path("out/error.txt").read_text()
+
+
+@pytest.mark.parametrize(("metric", "maximize"), [("accuracy", True), ("loss", False)])
+def test_the_direction_follows_the_metric(run, metrics, metric, maximize):
+    assert run("task=digits", "steps=1", f"metric={metric}").code == 0
+    assert metrics()["maximize"] is maximize
+
+
+def test_a_direction_that_is_at_odds_with_the_metric_is_pointed_out(run):
+    assert "The highest loss will win" in run("task=beale", "steps=1", "maximize=true").err
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "chain: [{LR: 0.001}]",
+        "{lr: 1, chain: [LR], groups: [{match: {max_ndim: 1}, nodes: {LR: 0.001}}]}",
+    ],
+)
+def test_lr_scale_reaches_a_rate_wherever_it_is_written(run, weights, config):
+    Path("own.yaml").write_text(config)
+    assert run("task=rosenbrock", "steps=1", "optimizer=own.yaml", "lr_scale=2").code == 0
+    [point] = weights().values()
+    assert point.tolist() == pytest.approx([-1.2 + 0.002 * 215.6, 1 + 0.002 * 88])

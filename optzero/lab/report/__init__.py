@@ -16,6 +16,8 @@ from optzero.lab.report.ranking import Ranking, rank
 from optzero.lab.report.runs import survey
 from optzero.lab.report.sheets import write_sheets
 
+_SIGNATURE = "# Written by `optzero report`, whose next run replaces this file.\n"
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
@@ -51,7 +53,7 @@ def _report(folder: Path, out: Path, baseline: str | None) -> None:
     for line in (f"{wording.tally(run.record for run in found.runs)}.", *found.remarks):
         say(line)
     out.mkdir(parents=True, exist_ok=True)
-    for path in (*write_sheets(rankings, out), *_write_winners(rankings, out)):
+    for path in (*_write_winners(rankings, out), *write_sheets(rankings, out)):
         say(f"Wrote {path}")
     optional_import("matplotlib", extra="lab")
     from optzero.lab.report.page import page
@@ -81,11 +83,19 @@ def _show(ranking: Ranking, folder: Path) -> None:
 
 
 def _write_winners(rankings: list[Ranking], out: Path) -> list[Path]:
-    paths = []
+    """Replaces those of an earlier report, and no other file."""
+    texts = {}
     for ranking in rankings:
         suffix = re.sub(r"[^\w.-]", "_", f"-{ranking.task}-{ranking.metric}")
         path = out / f"best{suffix if len(rankings) > 1 else ''}.yaml"
         if ranking.winner is not None:
-            path.write_text(wording.winner_yaml(ranking), encoding="utf-8")
-            paths.append(path)
-    return paths
+            texts[path] = wording.winner_yaml(ranking) + _SIGNATURE
+    named = [*out.glob("best.yaml"), *out.glob("best-*-*.yaml")]
+    earlier = {path for path in named if _SIGNATURE in path.read_text("utf-8", "replace")}
+    for path in texts.keys() & set(named) - earlier:
+        raise ConfigError(f"{path} is not from a report. Rename it, or give another --out.")
+    for path in earlier - texts.keys():
+        path.unlink()
+    for path, text in texts.items():
+        path.write_text(text, encoding="utf-8")
+    return list(texts)

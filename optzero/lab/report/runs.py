@@ -1,7 +1,12 @@
 """Finds the runs under a folder, including those that never started."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 
 from optzero.core.errors import ConfigError
 from optzero.lab.record import METRICS, PLAN, Plan, Record
@@ -53,6 +58,16 @@ def survey(root: Path) -> Survey:
                 started.remove(record.identity)
             else:
                 found.runs.append(Run(record, None, origin))
+    for path in sorted(root.rglob("multirun.yaml")):
+        folder = path.parent.relative_to(root)
+        recorded = sum(
+            run.folder is not None and folder in run.folder.parents for run in found.runs
+        )
+        if folder not in plans and recorded < (count := _grid_size(path)):
+            found.remarks.append(
+                f"The sweep in {path.parent} is unfinished: {recorded} of its {count} jobs have a "
+                "record."
+            )
     if not found.runs:
         problem = (
             f"{root} holds no runs. Name a folder that `optzero run` wrote, or give your own "
@@ -60,3 +75,18 @@ def survey(root: Path) -> Survey:
         )
         raise ConfigError("\n".join([problem, *found.remarks]))
     return found
+
+
+def _grid_size(path: Path) -> int:
+    """How many jobs another app's sweep has, by Hydra's note of it, or 0 if that does not tell."""
+    try:
+        hydra = yaml.safe_load(path.read_bytes())["hydra"]
+        if not hydra["sweeper"]["_target_"].endswith(".BasicSweeper"):
+            return int(hydra["sweeper"].get("n_trials", 0))
+        listed = [f"{key}={value}" for key, value in (hydra["sweeper"].get("params") or {}).items()]
+        overrides = OverridesParser.create().parse_overrides(listed + hydra["overrides"]["task"])
+        by_key = {override.get_key_element(): override for override in overrides}
+        swept = [override for override in by_key.values() if override.is_sweep_override()]
+        return math.prod(len(list(override.sweep_string_iterator())) for override in swept)
+    except (HydraException, yaml.YAMLError, LookupError, TypeError):  # A glob needs the app.
+        return 0

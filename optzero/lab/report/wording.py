@@ -5,9 +5,13 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import yaml
 
+from optzero.core.node import WORDS
+from optzero.factory.spec import Spec
+from optzero.lab.assembly import is_chain
 from optzero.lab.record import Record
 from optzero.lab.report.ranking import Entry, Ranking, number
 
@@ -98,6 +102,12 @@ def notes(ranking: Ranking) -> list[str]:
         found.append("Every setting diverged or failed on some seed, including the best.")
     if _is_close(ranking):
         found.append("The first two are less than two standard errors apart: too close to call.")
+    records = [run.record for entry in ranking.entries for run in entry.finished]
+    if early := [record for record in records if record.history[-1]["step"] < record.step]:
+        found.append(
+            f"{len(early)} run(s) trained on after their last validation, and are scored by that: "
+            f"one at step {early[0].history[-1]['step']:.0f} of {early[0].step}."
+        )
     for entry in ranking.entries:
         reasons = (run.record.reason for run in entry.runs if run.record.status == "failed")
         found += [f"{name(ranking, entry)} failed: {reason}" for reason in dict.fromkeys(reasons)]
@@ -129,8 +139,18 @@ def winner_yaml(ranking: Ranking) -> str:
             sort_keys=False,
             allow_unicode=True,
         )
-        for key, value in record.optimizer.items()
+        for key, value in _closed(record.optimizer).items()
     )
+
+
+def _closed(config: dict[str, Any]) -> dict[str, Any]:
+    """With a null for each word that is unset, or the word of an app's old config would stay."""
+    if not is_chain(config):
+        return config
+    unset = set(WORDS) - config.keys()
+    if config.get("preset"):
+        unset -= Spec(preset=config["preset"]).keywords.keys()
+    return config | {word: None for word in WORDS if word in unset}
 
 
 def _is_close(ranking: Ranking) -> bool:
