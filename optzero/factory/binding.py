@@ -90,7 +90,7 @@ class Bound(torch.optim.Optimizer):
         former: Engine | None,
     ) -> Engine:
         """A new engine on `state`. If that raises, this optimizer is as it was."""
-        blueprint, norms = spec.blueprint, self._norms
+        blueprint, norms = spec._blueprint, self._norms
         pairs = [(tensor, i) for i, group in enumerate(groups) for tensor in group["params"]]
         if any(tensor not in self._infos for tensor, _ in pairs):  # The host has swapped some.
             self._infos = read_groups([tensor for tensor, _ in pairs])[1] | self._infos

@@ -25,7 +25,7 @@ def refusal(reason: str) -> ValueError:
 
 
 def header(spec: Spec, infos: Sequence[ParamInfo], live: Any, training: bool) -> dict[str, Any]:
-    blueprint, config = spec.blueprint, None
+    blueprint, config = spec._blueprint, None
     with suppress(ConfigError):
         config = spec.to_dict()
     return {
@@ -143,9 +143,9 @@ def saved_spec(theirs: Mapping[str, Any], spec: Spec) -> Spec:
 
     config = theirs["config"] or {
         **theirs["options"],
-        "chain": list(rebuilt(spec.blueprint.chain, "")),
+        "chain": list(rebuilt(spec._blueprint.chain, "")),
         "groups": spec.keywords.get("groups", []),
     }
     restored = Spec.__new__(Spec)
-    restored.__setstate__(config | {"compile": spec.blueprint.compile})  # Gives no warnings again.
+    restored.__setstate__(config | {"compile": spec._blueprint.compile})  # Gives no warnings again.
     return restored

@@ -135,7 +135,7 @@ def _readings(
     """At the start, and then after each step."""
     penalties = _penalties(optimizer._ready())
     while True:
-        yield _Reading(objective(), optimizer.spec.blueprint.chain, penalties)
+        yield _Reading(objective(), optimizer.spec._blueprint.chain, penalties)
         optimizer.step(closure)
 
 

@@ -47,7 +47,7 @@ class Modular(Bound):
         self._set_up(params, Spec(**config, **({"chain": list(entries)} if entries else {})))
 
     @classmethod
-    def from_spec(cls: type[M], params: Any, spec: Spec) -> M:
+    def _from_spec(cls: type[M], params: Any, spec: Spec) -> M:
         optimizer = cls.__new__(cls)
         optimizer._set_up(params, spec)
         return optimizer
@@ -59,13 +59,13 @@ class Modular(Bound):
         self.spec = spec
         self._training = True
         self._live = {}
-        probes = any(node.has(Trait.PROBES) for _, node in walk(spec.blueprint.chain))
+        probes = any(node.has(Trait.PROBES) for _, node in walk(spec._blueprint.chain))
         self._norms = batch_norms(params) if probes else []
         self._start_afresh()
         self._building = True
-        super().__init__(groups, defaults_of(spec.blueprint))
+        super().__init__(groups, defaults_of(spec._blueprint))
         self._building = False
-        announce(spec.blueprint, self._infos.values())
+        announce(spec._blueprint, self._infos.values())
         self._rebind()
 
     def _start_afresh(self) -> None:
@@ -160,7 +160,7 @@ class Modular(Bound):
     @unwrapping
     def explain(self) -> str:
         """The tree with its resolved values, which parameters go where, and the state's size."""
-        return explain(self.spec.blueprint, self._ready(), self.param_groups)
+        return explain(self.spec._blueprint, self._ready(), self.param_groups)
 
     @unwrapping
     def node(self, name: str) -> NodeView:
@@ -191,7 +191,7 @@ class Modular(Bound):
         (group,), infos = read_groups([param_group])
         before, self._infos = list(self.param_groups), infos | self._infos
         try:
-            for part in divided(group, self._infos, self.spec.blueprint):
+            for part in divided(group, self._infos, self.spec._blueprint):
                 super().add_param_group(part)
             if not self._building:
                 self._rebind()
@@ -240,7 +240,7 @@ class Modular(Bound):
                     "whose settings call for the same buffers as when it was saved."
                 )
         self.spec, self.param_groups, self._training = spec, groups, theirs["training"]
-        self.defaults.update(defaults_of(spec.blueprint))
+        self.defaults.update(defaults_of(spec._blueprint))
         self._adopt(engine, live)
         if changed:
             warn(
@@ -270,7 +270,7 @@ class Modular(Bound):
         return f"{type(self).__name__}({repr(self.spec).removeprefix('Spec(')}"
 
     def _has_modes(self) -> bool:
-        return any(node.has(Trait.MODES) for _, node in walk(self.spec.blueprint.chain))
+        return any(node.has(Trait.MODES) for _, node in walk(self.spec._blueprint.chain))
 
     def _header(self) -> dict[str, Any]:
         infos = [self._infos[param] for param in self._params()]

@@ -47,10 +47,10 @@ class Spec:
         """An optimizer for `params`. Overrides beat this config, wherever it wrote a value."""
         from optzero.factory.modular import Modular  # It imports this module.
 
-        return Modular.from_spec(params, self._with(overrides))
+        return Modular._from_spec(params, self._with(overrides))
 
     @property
-    def blueprint(self) -> Blueprint:
+    def _blueprint(self) -> Blueprint:
         return self._resolved.blueprint
 
     @property
@@ -87,10 +87,10 @@ class Spec:
         self._resolved = resolve(Document(keywords))
 
     def __eq__(self, other: object) -> bool:
-        return self.blueprint == other.blueprint if isinstance(other, Spec) else NotImplemented
+        return self._blueprint == other._blueprint if isinstance(other, Spec) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash((self.blueprint.lr, tuple(map(type, self.blueprint.chain))))
+        return hash((self._blueprint.lr, tuple(map(type, self._blueprint.chain))))
 
     def __repr__(self) -> str:
         return f"Spec({', '.join(f'{key}={value!r}' for key, value in self.keywords.items())})"

@@ -101,7 +101,7 @@ def _settles(axis: list[str]) -> bool:
 
 
 def _dimensions(config: dict[str, Any]) -> Iterator[Dimension]:
-    blueprint = Spec.load(config).blueprint
+    blueprint = Spec.load(config)._blueprint
     lr = blueprint.lr
     if lr > 0:
         yield Dimension("lr", "lr", SearchRange(lr / LR_SPAN, lr * LR_SPAN, log=True), value=lr)

@@ -41,7 +41,7 @@ def check_config(config: Source) -> None:
 
 
 def _exempt(spec: Spec) -> set[str]:
-    return {name for _, node in walk(spec.blueprint.chain) for name in node.exempt}
+    return {name for _, node in walk(spec._blueprint.chain) for name in node.exempt}
 
 
 def _run(subject: str, checks: Iterable[partial[None]], exempt: Collection[str]) -> None:

@@ -26,7 +26,7 @@ class _Bend(Pointwise):
 
 
 def _subject(spec: Spec, kind: type[Node]) -> tuple[str, Node]:
-    found = next(((p, node) for p, node in walk(spec.blueprint.chain) if type(node) is kind), None)
+    found = next(((p, node) for p, node in walk(spec._blueprint.chain) if type(node) is kind), None)
     require(found, f"{kind.__name__} is not in its own example")
     assert found is not None
     return found
@@ -47,7 +47,7 @@ def _with(spec: Spec, kind: type[Node], fields: dict[str, Any]) -> Spec:
         return replaced(node, **map_children(node, lambda p, _, c: rebuilt(c, f"{at}.{p}.")))
 
     return Spec(
-        chain=list(rebuilt(spec.blueprint.chain, "")), lr=fields.get("lr", spec.blueprint.lr)
+        chain=list(rebuilt(spec._blueprint.chain, "")), lr=fields.get("lr", spec._blueprint.lr)
     )
 
 

@@ -17,7 +17,7 @@ ROUNDING = 1e-7
 
 
 def _has(spec: Spec, trait: Trait) -> bool:
-    return any(node.has(trait) for _, node in walk(spec.blueprint.chain, solvers=False))
+    return any(node.has(trait) for _, node in walk(spec._blueprint.chain, solvers=False))
 
 
 def _takes_a_loss(spec: Spec) -> bool:
@@ -209,7 +209,7 @@ def buckets(spec: Spec) -> None:
     """Running parameters together gives what running each alone does."""
     params = start()
     apart = Run(params, spec([{"params": [param]} for param in params]))
-    if not spec.blueprint.groups:  # They reorder the parameters, and so a random node's draws.
+    if not spec._blueprint.groups:  # They reorder the parameters, and so a random node's draws.
         together = Run.of(spec).advance(4).point
         require(same(apart.advance(4).point, together, ROUNDING), "buckets change the result")
 

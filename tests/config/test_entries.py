@@ -16,7 +16,7 @@ class Unlisted(Pointwise):
 
 
 def labels(spec):
-    return [label(node) for _, node in walk(spec.blueprint.chain)]
+    return [label(node) for _, node in walk(spec._blueprint.chain)]
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def labels(spec):
     ],
 )
 def test_every_form_of_entry_gives_the_same_nodes(load, text):
-    assert load(text, lr=0.1).blueprint.chain == (n.ClipNorm(max_norm=2), n.Adam(), n.LR())
+    assert load(text, lr=0.1)._blueprint.chain == (n.ClipNorm(max_norm=2), n.Adam(), n.LR())
 
 
 def test_labels_let_one_type_appear_twice(load):
@@ -45,12 +45,12 @@ def test_labels_let_one_type_appear_twice(load):
           Fast: {type: HeavyBall, momentum: 0.1}
     """)
     assert labels(spec) == ["fast", "slow", "Fast", "LR"]
-    assert [node.momentum for node in spec.blueprint.chain[:3]] == [0.5, 0.99, 0.1]
+    assert [node.momentum for node in spec._blueprint.chain[:3]] == [0.5, 0.99, 0.1]
 
 
 def test_a_list_of_chains_is_not_a_chain(load):
-    two = load("[{Sum: {inputs: [Adam, Rprop, 2, '1e-3']}}]", lr=0.1).blueprint.chain[0]
-    one = load("[{Sum: {inputs: [[Adam, Rprop]]}}]", lr=0.1).blueprint.chain[0]
+    two = load("[{Sum: {inputs: [Adam, Rprop, 2, '1e-3']}}]", lr=0.1)._blueprint.chain[0]
+    one = load("[{Sum: {inputs: [[Adam, Rprop]]}}]", lr=0.1)._blueprint.chain[0]
     assert two.inputs == ((n.Adam(),), (n.Rprop(),), 2.0, 0.001)
     assert one.inputs == ((n.Adam(), n.Rprop()),)
 
@@ -62,7 +62,7 @@ def test_labels_and_words_reach_children_but_words_stop_at_a_solver(load):
         chain: [{NewtonSolver: {solver: a, inner: a}}]
         nodes: {a: {type: Adam, beta1: 0.5}}
     """)
-    node = spec.blueprint.chain[0]
+    node = spec._blueprint.chain[0]
     assert (node.inner[0].beta1, node.inner[0].eps) == (0.5, 0.25)
     assert (node.solver[0].beta1, node.solver[0].eps) == (0.5, 1e-8)
     assert Spec(**spec.keywords) == spec
@@ -70,19 +70,19 @@ def test_labels_and_words_reach_children_but_words_stop_at_a_solver(load):
 
 def test_nodes_reaches_into_a_default_child_chain(load):
     spec = load("{lr: 1, chain: [NewtonSolver], nodes: {LBFGS: {history_size: 3}}}")
-    assert spec.blueprint.chain[0].solver[0].history_size == 3
+    assert spec._blueprint.chain[0].solver[0].history_size == 3
 
 
 def test_a_word_reaches_only_nodes_that_declare_it():
     spec = Spec(lr=0.1, eps=0.5, betas=[0.1, 0.2], chain=[Unlisted(), "Adam"])
-    unlisted, adam, _ = spec.blueprint.chain
+    unlisted, adam, _ = spec._blueprint.chain
     assert (unlisted.eps, adam.eps, adam.beta1, adam.beta2) == (0, 0.5, 0.1, 0.2)
 
 
 def test_objects_take_words_and_settings_by_their_label():
     chain = [labelled(Unlisted(inner=n.Adam(beta1=0.5)), "mine")]
     spec = Spec(lr=0.1, eps=0.5, chain=chain, nodes={"mine": {"factor": 3}})
-    node = spec.blueprint.chain[0]
+    node = spec._blueprint.chain[0]
     assert (label(node), node.factor, node.inner) == ("mine", 3, (n.Adam(beta1=0.5, eps=0.5),))
     assert Spec(**spec.keywords) == spec
 
@@ -173,6 +173,6 @@ def test_what_an_adam_config_leaves_behind_is_ignored(load):
          maximize: false, capturable: false, differentiable: false, eps: null,
          lr: 0.1, chain: Adam, seed: 3, compile: false, state_dtype: torch.bfloat16}
     """)
-    plan = spec.blueprint
+    plan = spec._blueprint
     assert plan.chain == (n.Adam(), n.LR())
     assert (plan.lr, plan.seed, plan.compile, plan.state_dtype) == (0.1, 3, False, torch.bfloat16)

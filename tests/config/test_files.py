@@ -97,7 +97,7 @@ def test_values_and_interpolations_read_as_in_omegaconf(tmp_path, monkeypatch):
 def test_lr_is_the_same_float_from_a_file_an_override_and_pyyaml(load, refusal):
     text = "lr: 5e-4\nchain: [Adam]"
     specs = [load(text), load("[Adam]", lr="5e-4"), Spec.load(yaml.safe_load(text))]
-    assert [spec.blueprint.lr for spec in specs] == [0.0005] * 3
+    assert [spec._blueprint.lr for spec in specs] == [0.0005] * 3
     assert [spec.keywords["lr"] for spec in specs] == [0.0005] * 3
     assert (
         refusal("lr: fast\nchain: [Adam]") == "c.yaml:1  lr: expected a valid number, not 'fast'."
@@ -105,8 +105,8 @@ def test_lr_is_the_same_float_from_a_file_an_override_and_pyyaml(load, refusal):
 
 
 def test_an_integer_may_have_an_exponent_or_a_leading_zero(load):
-    assert Spec.load(yaml.safe_load("{lr: 1, chain: [], seed: 1e3}")).blueprint.seed == 1000
-    assert load("{lr: 1, chain: [], seed: 010}").blueprint.seed == 10
+    assert Spec.load(yaml.safe_load("{lr: 1, chain: [], seed: 1e3}"))._blueprint.seed == 1000
+    assert load("{lr: 1, chain: [], seed: 010}")._blueprint.seed == 10
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def test_a_group_holds_validated_values_by_label(load):
             eps: null
             nodes: {core: {beta1: '1e-1'}, weight_decay: 0.5, LR: 0.2}
     """)
-    [rule] = spec.blueprint.groups
+    [rule] = spec._blueprint.groups
     assert rule.match == Selector(role=["vector"])
     assert rule.words == {"betas": (0.5, 0.6), "lr": 0.2}
     assert rule.nodes == {"core": {"beta1": 0.1}, "WeightDecay": {"weight_decay": 0.5}}
@@ -59,7 +59,7 @@ PROJECTED = [{"VectorProjection": {"modules": ["Adam"]}}]
     ],
 )
 def test_what_a_group_may_set(chain, group):
-    [rule] = grouped(chain, **group).blueprint.groups
+    [rule] = grouped(chain, **group)._blueprint.groups
     assert {**rule.words, "nodes": rule.nodes} == {"nodes": {}, **group}
 
 

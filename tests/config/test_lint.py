@@ -54,7 +54,7 @@ def drawn(chain):
     ],
 )
 def test_every_route_applies_lr_once(chain, expected):
-    assert drawn(Spec(lr=0.1, chain=chain).blueprint.chain) == expected
+    assert drawn(Spec(lr=0.1, chain=chain)._blueprint.chain) == expected
 
 
 @pytest.mark.parametrize(

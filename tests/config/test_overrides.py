@@ -53,7 +53,7 @@ def test_a_field_left_behind_by_a_changed_type_says_how_to_remove_it(tmp_path):
         Spec.load(config)
     [remedy] = remedies(caught.value)
     mended = Spec.load(composed(tmp_path, text, change, remedy).optimizer)
-    assert isinstance(mended.blueprint.chain[0], n.Adam)
+    assert isinstance(mended._blueprint.chain[0], n.Adam)
     with pytest.raises(InstantiationException, match="~nodes.core.momentum.* own key"):
         instantiate(config, _target_="optzero.factory.spec.Spec")
 
@@ -87,7 +87,7 @@ def test_an_override_is_followed_by_interpolations_and_merges_into_them(load):
         opt: {lr: 1, eps: '${.lr}', chain: [Adam], nodes: '${shared}'}
     """
     spec = load(text, key="opt", lr=0.25, nodes={"Adam": {"beta2": 0.75}})
-    assert spec.blueprint.chain[0] == n.Adam(beta1=0.5, beta2=0.75, eps=0.25)
+    assert spec._blueprint.chain[0] == n.Adam(beta1=0.5, beta2=0.75, eps=0.25)
 
 
 @pytest.mark.parametrize(

@@ -38,14 +38,14 @@ DECAY = n.WeightDecay(0.25)
 def test_what_the_user_writes_beats_the_preset_wherever_each_wrote_it(ship, written, expected):
     ship(MINE)
     spec = Spec.load(preset="mine", **written)
-    assert spec.blueprint.chain == (*expected, n.LR())
+    assert spec._blueprint.chain == (*expected, n.LR())
     assert "preset" not in spec.keywords
     assert Spec(**spec.keywords) == spec
 
 
 def test_the_users_lr_node_beats_the_presets_lr(ship):
     ship(MINE)
-    assert Spec(preset="mine", chain=["WeightDecay", {"LR": 2}]).blueprint.lr == 2
+    assert Spec(preset="mine", chain=["WeightDecay", {"LR": 2}])._blueprint.lr == 2
 
 
 def test_the_user_may_not_disagree_with_themselves(ship, refusal):

@@ -99,7 +99,7 @@ def test_the_checkpoints_settings_win_with_a_warning(unregistered):
     unbroken = run(saved).advance(2)
     with pytest.warns(optzero.ChainWarning, match="lr is 0.1, not 0.01.*history_size is 3, not 2"):
         twin = resumed(unbroken, other)
-    assert twin.optimizer.spec.blueprint.lr == 0.1
+    assert twin.optimizer.spec._blueprint.lr == 0.1
     assert torch.equal(twin.advance(3).point, unbroken.advance(3).point)
 
 

@@ -27,7 +27,7 @@ def test_preset(preset):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("node", NODES, ids=lambda node: node.__name__)
 def test_example_draws_no_warning(node):
-    assert optzero.Spec.load(node.example).blueprint.chain
+    assert optzero.Spec.load(node.example)._blueprint.chain
 
 
 CALLS = []
