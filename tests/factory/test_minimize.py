@@ -172,6 +172,7 @@ def test_swapped_arguments_are_named():
 @pytest.mark.parametrize(
     "rule", ["StrongWolfe", "TrustCG", "Dogleg", "LevenbergMarquardt", "CubicRegularization"]
 )
+@pytest.mark.slow
 def test_any_curvature_pairs_with_any_step_rule(model, rule):
     x = variable((-0.5, 0.5))
     result = optzero.minimize(lambda: loss(x), [x], [model, rule], gtol=1e-6)

@@ -8,6 +8,8 @@ import pytest
 
 from optzero.lab import report
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_kept_sweep_resumes_and_is_ranked(run):
     shutil.copytree(Path(__file__).with_name("kept_sweep"), "kept")

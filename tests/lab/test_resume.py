@@ -6,6 +6,8 @@ import torch
 
 from optzero.lab.report.runs import survey
 
+pytestmark = pytest.mark.slow
+
 RUN = [
     "task._target_=tests.lab.own_tasks.Regression",
     "task.stop_at=7",
@@ -43,7 +45,6 @@ def test_an_interrupted_run_continues_bit_for_bit(run, metrics, assert_same, mon
     assert_same("out", "unbroken")
 
 
-@pytest.mark.slow
 def test_a_run_killed_while_saving_keeps_its_previous_checkpoint(run, spawn, assert_same):
     run(*RUN, "task.stop=kill", to="unbroken")
     Path("trap").touch()

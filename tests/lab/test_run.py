@@ -5,6 +5,8 @@ import pytest
 import torch
 import yaml
 
+pytestmark = pytest.mark.slow
+
 REGRESSION = "task._target_=tests.lab.own_tasks.Regression"
 BOWL = ("task._target_=tests.lab.own_tasks.Bowl", "optimizer=sgd")
 
@@ -37,7 +39,6 @@ def test_a_run_follows_a_plain_torch_loop(run, weights, override, schedule):
     torch.testing.assert_close(weights()["x"], torch_on_rosenbrock(30, schedule), atol=1e-9, rtol=0)
 
 
-@pytest.mark.slow
 def test_shampoo_learns_digits_and_leaves_its_results(run, metrics):
     done = run("task=digits", "optimizer=shampoo", "steps=105")
     last = metrics()["history"][-1]
@@ -51,7 +52,6 @@ def test_shampoo_learns_digits_and_leaves_its_results(run, metrics):
     assert config["steps"] == 105
 
 
-@pytest.mark.slow
 def test_a_bare_run_needs_no_extra(spawn):
     script = (
         "import sys\n"

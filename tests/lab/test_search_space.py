@@ -60,6 +60,7 @@ def test_a_pattern_that_matches_nothing_is_refused():
     [pytest.param(preset(name).data, id=name) for name in preset_names()]
     + [pytest.param(registry[name].example, id=name) for name in registry],
 )
+@pytest.mark.slow
 def test_both_ends_of_every_range_are_valid_and_differ(config):
     for key, interval in space(config).items():
         specs = []

@@ -6,6 +6,8 @@ import yaml
 
 from optzero.lab.report.runs import survey
 
+pytestmark = pytest.mark.slow
+
 BOWL = ["task._target_=tests.lab.own_tasks.Bowl", "optimizer=sgd", "steps=3"]
 
 
@@ -78,7 +80,6 @@ def test_a_sweep_goes_on_after_a_trial_fails_but_exits_with_an_error(run):
     assert [record.status for record in records()] == ["failed", "finished"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["joblib hydra.launcher.n_jobs=2", "submitit_local"])
 def test_launchers_run_own_files_in_other_processes(spawn, launcher):
     Path("mine.yaml").write_text("preset: sgd")
@@ -88,7 +89,6 @@ def test_launchers_run_own_files_in_other_processes(spawn, launcher):
     assert [record.score for record in records()] == [0.5**6 / 2, None]
 
 
-@pytest.mark.slow
 def test_optuna_searches_past_diverged_trials_and_resumes(run):
     # The best lr is 1, and any above 2 diverges. The score is to be maximised.
     Path("plain.yaml").write_text("{preset: sgd, lr: 1}")
@@ -105,7 +105,6 @@ def test_optuna_searches_past_diverged_trials_and_resumes(run):
     assert "holds another search" in run(*search, "maximize=false").err
 
 
-@pytest.mark.slow
 def test_optuna_takes_own_ranges_and_sqlite_storage(run):
     storage = ["hydra.sweeper.storage=sqlite:///study.db", "hydra.sweeper.n_trials=2"]
     done = run("-m", *BOWL, "hydra/sweeper=optuna", "optimizer.lr=interval(0.2,0.3)", *storage)

@@ -31,7 +31,7 @@ def test_heavy_ball_counts_its_first_input_once():
     close(scalars(n.HeavyBall(), [1, 1]), [1, 1.9])
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("resumed", [False, True])
 def test_heavy_balls_buffer_comes_and_goes_with_its_momentum_as_in_torch(compiled, resumed):
     def groups(params):

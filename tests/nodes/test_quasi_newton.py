@@ -206,6 +206,7 @@ def test_a_step_that_went_nowhere_restarts_the_model(name):
 
 @pytest.mark.parametrize("name", [*MODELS, *CONJUGATE])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.slow
 def test_stepping_on_at_a_minimum_stays_there(name, dtype):
     x = torch.tensor([1.0, -2.0], dtype=dtype, requires_grad=True)
     opt = optzero.build([x], optzero.registry[name].example)

@@ -130,6 +130,7 @@ def correlated(count):
     ],
     ids=["KLShampoo", "PSGDKron"],
 )
+@pytest.mark.slow
 def test_a_kronecker_covariance_is_whitened(node):
     grads, white = correlated(1000)
     found = outputs(node, grads)[-100:]
@@ -160,6 +161,7 @@ def test_psgd_bounds_the_root_mean_square():
         ("psgd_kron", "PSGDKron", {"preconditioner_update_probability": 1.0}, 0.85),
     ],
 )
+@pytest.mark.slow
 def test_heavyball_settles_on_the_same_direction(preset, peer, settings, agreement):
     """Its random probes differ, and so do its KL-Shampoo's start and averaging."""
     import heavyball

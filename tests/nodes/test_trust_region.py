@@ -37,6 +37,7 @@ def stepped(x, chain, loss, steps=1, lr=1.0):
 @pytest.mark.parametrize(
     "curvature", ["Newton", "NewtonCG", "GaussNewton", "BFGS", "SR1", "LBFGS", "LSR1"]
 )
+@pytest.mark.slow
 def test_every_pair_solves_rosenbrock(curvature, region):
     x = variables(-1.2, 1)
     result = optzero.minimize(
@@ -142,6 +143,7 @@ def test_hessian_that_is_not_finite_is_left_behind(region):
 
 @EACH_REGION
 @pytest.mark.parametrize(("size", "weight"), [(1e20, 1), (1, 1e-100), (1, 1e100)])
+@pytest.mark.slow
 def test_any_scale_of_variables_and_loss(region, size, weight):
     x = variables(3 * size)
     optimizer = stepped(

@@ -47,6 +47,7 @@ def entry(rng, depth):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_random_chain(seed):
     rng = random.Random(seed)
     while True:  # Some chains overflow, or take the root of a negative update.
