@@ -55,13 +55,19 @@ def as_data(value: Any, path: Keys = ()) -> Any:
 
 
 def as_yaml(config: Mapping[str, Any]) -> str:
+    return dumped(as_data(_with_names(plain(config))), width=100)
+
+
+def dumped(data: Mapping[str, Any], **options: Any) -> str:
     """One key to a line, with the innermost lists and mappings in brackets."""
 
     def dump(key: str, value: Any) -> str:
         style = None if isinstance(value, dict | list) else False
-        return yaml.safe_dump({key: value}, sort_keys=False, default_flow_style=style, width=100)
+        return str(
+            yaml.safe_dump({key: value}, sort_keys=False, default_flow_style=style, **options)
+        )
 
-    return "".join(dump(*item) for item in as_data(_with_names(plain(config))).items())
+    return "".join(dump(*item) for item in data.items())
 
 
 def _holds(chain: Chain, name: str, value: Any) -> bool:

@@ -65,13 +65,16 @@ def suggest(name: object, known: Iterable[str]) -> str:
     return f" Did you mean {by_spelling[nearest[0]]}?" if nearest else ""
 
 
+def not_installed(name: str, extra: str) -> str:
+    return (
+        f"{name} is not installed. It comes with optzero's `{extra}` extra: "
+        f'run `pip install ".[{extra}]"` in a clone of optzero.'
+    )
+
+
 def optional_import(module: str, extra: str) -> ModuleType:
     """Imports an optional dependency, or says which extra provides it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{module} is not installed. It comes with optzero's `{extra}` extra: "
-            f'run `pip install ".[{extra}]"` in a clone of optzero.',
-            name=error.name,
-        ) from error
+        raise ModuleNotFoundError(not_installed(module, extra), name=error.name) from error

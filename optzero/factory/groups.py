@@ -9,7 +9,7 @@ from torch import Tensor
 from optzero.config.export import as_data
 from optzero.config.plain import plain
 from optzero.core.blueprint import Blueprint
-from optzero.core.engine.groups import Overrides, agreed_words, in_group
+from optzero.core.engine.groups import Overrides, agreed_words, in_group, taken_words
 from optzero.core.errors import ConfigError, Fault, suggest, warn
 from optzero.core.functions import function_name
 from optzero.core.node import WORDS, label, walk, word_fields, word_value
@@ -39,7 +39,7 @@ def divided(
         if group.get(flag):
             message = "optzero does not read this option of torch's. Say it with nodes instead."
             raise ConfigError([Fault(("param_groups", flag), message)])
-    taken = {word for _, node in walk(blueprint.chain, solvers=False) for word in node.words}
+    taken = taken_words(blueprint.chain)
     for word in ("betas", "eps", "momentum"):
         if group.get(word) and word not in taken:
             warn(f"A parameter group sets {word}, but no node of the chain takes it.")

@@ -16,7 +16,8 @@ def bare_key(override: str) -> str:
 
 def axes(overrides: Iterable[str], intervals: bool) -> list[list[str]]:
     """For each key, the overrides that it takes in turn. An interval gives its two ends."""
-    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    app = GlobalHydra.instance()
+    parser = OverridesParser.create(app.config_loader() if app.is_initialized() else None)
     found = {}
     for override in parser.parse_overrides(list(overrides)):
         key, value = override.get_key_element(), override.value()

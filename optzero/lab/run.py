@@ -14,7 +14,7 @@ import hydra
 from hydra.core.utils import env_override
 from hydra.errors import MissingConfigException
 
-from optzero.core.errors import suggest
+from optzero.core.errors import not_installed, suggest
 from optzero.lab.assembly import HAS_WHITELIST
 from optzero.lab.choices import CONFIGS, GROUPS
 from optzero.lab.command import CURRENT, Command
@@ -99,10 +99,7 @@ def _explain(error: BaseException) -> str:
     missing = error.missing_cfg_file or ""
     group, _, name = missing.rpartition("/")
     if extra := _EXTRAS.get(missing):
-        return (
-            f"{missing} is not installed. It comes with optzero's `{extra}` extra: "
-            f'run `pip install ".[{extra}]"` in a clone of optzero.'
-        )
+        return not_installed(missing, extra)
     if group in GROUPS:
         options = error.options or ()
         return (

@@ -25,6 +25,11 @@ class Site:
         return f"{self.path}.{type(self.node).__name__}.{slot}"
 
 
+def taken_words(chain: Chain) -> set[str]:
+    """Those of torch's words that some node takes."""
+    return {word for _, node in walk(chain, solvers=False) for word in node.words}
+
+
 def agreed_words(chain: Chain) -> dict[str, Any]:
     """Those of torch's words that some node takes, and on which all that take it agree."""
     nodes = [node for _, node in walk(chain, solvers=False)]
@@ -52,7 +57,7 @@ class Groups:
         self.version = 0
         self.reshaped = False  # Whether a word has given a node other slots, as `momentum` can.
         self._overrides = overrides
-        self._taken = {word for _, node in walk(chain, solvers=False) for word in node.words}
+        self._takes_decay = "weight_decay" in taken_words(chain)
         self._lrs: list[float] = []
         self._words: list[list[Any]] = []  # For each group, in the order of WORDS.
         self._nodes: dict[tuple[Site, tuple[int, ...]], Node] = {}
@@ -67,7 +72,8 @@ class Groups:
             return  # As nearly always, and found without converting anything.
         words = [[_plain(group.get(word)) for word in WORDS] for group in param_groups]
         if words != self._words:
-            if "weight_decay" not in self._taken and any(decay for decay, *_ in words):
+            decay = WORDS.index("weight_decay")
+            if not self._takes_decay and any(own[decay] for own in words):
                 raise ConfigError(
                     "A parameter group has a weight_decay, but no node of the chain takes one. "
                     "Add WeightDecay to the chain."

@@ -92,8 +92,8 @@ def _write_winners(rankings: list[Ranking], out: Path) -> list[Path]:
             texts[path] = wording.winner_yaml(ranking) + _SIGNATURE
     named = [*out.glob("best.yaml"), *out.glob("best-*-*.yaml")]
     earlier = {path for path in named if _SIGNATURE in path.read_text("utf-8", "replace")}
-    for path in texts.keys() & set(named) - earlier:
-        raise ConfigError(f"{path} is not from a report. Rename it, or give another --out.")
+    if foreign := [path for path in named if path in texts and path not in earlier]:
+        raise ConfigError(f"{foreign[0]} is not from a report. Rename it, or give another --out.")
     for path in earlier - texts.keys():
         path.unlink()
     for path, text in texts.items():

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from optzero.core.errors import ConfigError
+from optzero.lab import grid
 from optzero.lab.record import METRICS, PLAN, Plan, Record
 
 
@@ -84,9 +84,6 @@ def _grid_size(path: Path) -> int:
         if not hydra["sweeper"]["_target_"].endswith(".BasicSweeper"):
             return int(hydra["sweeper"].get("n_trials", 0))
         listed = [f"{key}={value}" for key, value in (hydra["sweeper"].get("params") or {}).items()]
-        overrides = OverridesParser.create().parse_overrides(listed + hydra["overrides"]["task"])
-        by_key = {override.get_key_element(): override for override in overrides}
-        swept = [override for override in by_key.values() if override.is_sweep_override()]
-        return math.prod(len(list(override.sweep_string_iterator())) for override in swept)
-    except (HydraException, yaml.YAMLError, LookupError, TypeError):  # A glob needs the app.
-        return 0
+        return math.prod(map(len, grid.axes(listed + hydra["overrides"]["task"], intervals=False)))
+    except (ConfigError, HydraException, yaml.YAMLError, LookupError, TypeError):
+        return 0  # A glob, for one, needs the app.

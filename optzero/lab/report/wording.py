@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-
+from optzero.config.export import dumped
 from optzero.core.node import WORDS
 from optzero.factory.spec import Spec
 from optzero.lab.assembly import is_chain
@@ -131,16 +130,7 @@ def winner_yaml(ranking: Ranking) -> str:
     if beside:
         comments.append("with " + " ".join(f"{key}={value}" for key, value in beside.items()))
     head = "".join(f"# {' '.join(comment.split())}\n" for comment in comments)
-    # Dumped key by key, so that short lists stay on one line but the top level never does.
-    return head + "".join(
-        yaml.safe_dump(
-            {key: value},
-            default_flow_style=None if isinstance(value, dict | list) else False,
-            sort_keys=False,
-            allow_unicode=True,
-        )
-        for key, value in _closed(record.optimizer).items()
-    )
+    return head + dumped(_closed(record.optimizer), allow_unicode=True)
 
 
 def _closed(config: dict[str, Any]) -> dict[str, Any]:
