@@ -204,6 +204,10 @@ def walk(chain: Sequence[Node], solvers: bool = True, at: str = "") -> Iterator[
                 yield from walk(child, solvers, f"{at}{index}.{place}.")
 
 
+def any_has(chain: Sequence[Node], trait: Trait, solvers: bool = True) -> bool:
+    return any(node.has(trait) for _, node in walk(chain, solvers))
+
+
 def label(node: Node) -> str:
     """What the config calls this node: its label, or else its type."""
     return node._label or type(node).__name__

@@ -14,7 +14,7 @@ from optzero.core.engine.engine import Engine
 from optzero.core.engine.whole_vector import ReshapingStage
 from optzero.core.errors import ConfigError, Fault, shown
 from optzero.core.kinds import Reshaping
-from optzero.core.node import Chain, Trait, label, walk, word_value
+from optzero.core.node import Trait, any_has, label, walk, word_value
 from optzero.core.objective import Objective
 from optzero.core.state import State
 from optzero.factory.modular import Modular
@@ -87,8 +87,9 @@ def minimize(
 class _Reading:
     """What the tolerances look at, taken before the parameters move on."""
 
-    def __init__(self, objective: Objective, chain: Chain, penalties: list[Reshaping]) -> None:
-        has_gradient = not any(node.has(Trait.ESTIMATES) for _, node in walk(chain, solvers=False))
+    def __init__(
+        self, objective: Objective, penalties: list[Reshaping], has_gradient: bool
+    ) -> None:
         self.loss, self.point = objective.value, objective.point
         if not any(objective.active):
             raise RuntimeError(
@@ -134,8 +135,9 @@ def _readings(
 ) -> Iterator[_Reading]:
     """At the start, and then after each step."""
     penalties = _penalties(optimizer._ready())
+    has_gradient = not any_has(optimizer.spec._blueprint.chain, Trait.ESTIMATES, solvers=False)
     while True:
-        yield _Reading(objective(), optimizer.spec._blueprint.chain, penalties)
+        yield _Reading(objective(), penalties, has_gradient)
         optimizer.step(closure)
 
 

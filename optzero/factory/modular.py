@@ -21,7 +21,7 @@ from optzero.core.engine.store import Saved
 from optzero.core.engine.stretch import ROUNDING
 from optzero.core.engine.view import NodeView
 from optzero.core.errors import warn
-from optzero.core.node import Trait, walk
+from optzero.core.node import Trait, any_has
 from optzero.core.objective import Objective
 from optzero.factory import checkpoint
 from optzero.factory.binding import Bound
@@ -59,7 +59,7 @@ class Modular(Bound):
         self.spec = spec
         self._training = True
         self._live = {}
-        probes = any(node.has(Trait.PROBES) for _, node in walk(spec._blueprint.chain))
+        probes = any_has(spec._blueprint.chain, Trait.PROBES)
         self._norms = batch_norms(params) if probes else []
         self._start_afresh()
         self._building = True
@@ -270,7 +270,7 @@ class Modular(Bound):
         return f"{type(self).__name__}({repr(self.spec).removeprefix('Spec(')}"
 
     def _has_modes(self) -> bool:
-        return any(node.has(Trait.MODES) for _, node in walk(self.spec._blueprint.chain))
+        return any_has(self.spec._blueprint.chain, Trait.MODES)
 
     def _header(self) -> dict[str, Any]:
         infos = [self._infos[param] for param in self._params()]

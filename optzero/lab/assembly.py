@@ -29,6 +29,11 @@ def is_chain(optimizer: Mapping[str, Any]) -> bool:
     return str(optimizer.get("_target_", "optzero.")).startswith("optzero.")
 
 
+def with_target(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A chain's config as Hydra instantiates it."""
+    return {"_target_": "optzero.Optimizer", **config}
+
+
 def optimizer_config(settings: Settings) -> dict[str, Any]:
     """The optimizer's config with `lr_scale` applied."""
     config = copy.deepcopy(settings.optimizer)
@@ -36,7 +41,7 @@ def optimizer_config(settings: Settings) -> dict[str, Any]:
         return config
     if is_chain(config):
         # In the normal form, every rate is under `lr`, wherever the config has written it.
-        config = {"_target_": "optzero.Optimizer", **_validated(config).to_dict()}
+        config = with_target(_validated(config).to_dict())
     if config.get("lr") is None:
         raise ConfigError("lr_scale: the optimizer has no lr to scale. Add ++optimizer.lr=...")
     for holder in (config, *(config.get("groups") or ())):

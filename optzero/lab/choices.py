@@ -12,7 +12,7 @@ from optzero.config.presets import FOLDER, preset_names
 from optzero.config.reader import read_file
 from optzero.core.errors import ConfigError
 from optzero.factory.spec import Spec
-from optzero.lab.assembly import is_chain
+from optzero.lab.assembly import is_chain, with_target
 from optzero.lab.settings import Settings
 
 CONFIGS = FOLDER.parent
@@ -91,7 +91,7 @@ def _read_optimizer(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict):
         data = {"chain": data}
     data = {key: value for key, value in data.items() if key != "_partial_"}
-    return {"_target_": "optzero.Optimizer", **_rerooted(data, set(data))}
+    return with_target(_rerooted(data, set(data)))
 
 
 def _rerooted(value: Any, own: set[str]) -> Any:

@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from optzero.config.presets import preset_names
 from optzero.core.errors import ConfigError
 from optzero.factory.modular import Modular
+from optzero.lab.assembly import with_target
 from optzero.lab.record import METRICS, Record
 from optzero.lab.trial import override_labels
 
@@ -75,7 +76,7 @@ def _refuse_presets(choices: dict[str, str], used: str) -> None:
 
 def _config_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     if isinstance(optimizer, Modular):
-        return {"_target_": "optzero.Optimizer", **optimizer.spec.to_dict()}
+        return with_target(optimizer.spec.to_dict())
     kind = type(optimizer)
     taken = inspect.signature(kind).parameters
     defaults = {name: value for name, value in optimizer.defaults.items() if name in taken}

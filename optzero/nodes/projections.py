@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from optzero.core.fields import SearchRange
 from optzero.core.kinds import Projection
-from optzero.core.node import Trait, label, walk
+from optzero.core.node import Trait, any_has, label, walk
 from optzero.core.registry import register
 from optzero.core.state import State
 
@@ -133,7 +133,7 @@ class TensorNormsProjection(Projection):
         return [(len(shapes),)]
 
     def down(self, tensors: list[Tensor], state: State) -> list[Tensor]:
-        if any(node.has(Trait.PROBES) for _, node in walk(self.modules, solvers=False)):
+        if any_has(self.modules, Trait.PROBES, solvers=False):
             pairs = zip(tensors, state.updates, strict=True)
             return [torch.stack([(tensor * _unit(update)).sum() for tensor, update in pairs])]
         return [torch.stack([torch.linalg.vector_norm(tensor) for tensor in tensors])]

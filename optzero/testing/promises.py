@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from optzero.core.node import Trait, walk
+from optzero.core.node import Trait, any_has
 from optzero.factory.spec import Spec
 from optzero.testing.problem import SHAPES, Run, overlap, require, same, start
 
@@ -17,7 +17,7 @@ ROUNDING = 1e-7
 
 
 def _has(spec: Spec, trait: Trait) -> bool:
-    return any(node.has(trait) for _, node in walk(spec._blueprint.chain, solvers=False))
+    return any_has(spec._blueprint.chain, trait, solvers=False)
 
 
 def _takes_a_loss(spec: Spec) -> bool:

@@ -60,10 +60,12 @@ def survey(root: Path) -> Survey:
                 found.runs.append(Run(record, None, origin))
     for path in sorted(root.rglob("multirun.yaml")):
         folder = path.parent.relative_to(root)
+        if folder in plans:
+            continue
         recorded = sum(
             run.folder is not None and folder in run.folder.parents for run in found.runs
         )
-        if folder not in plans and recorded < (count := _grid_size(path)):
+        if recorded < (count := _grid_size(path)):
             found.remarks.append(
                 f"The sweep in {path.parent} is unfinished: {recorded} of its {count} jobs have a "
                 "record."
