@@ -14,16 +14,18 @@ from optzero.core.kinds import (
     Proximal,
     Reshaping,
     WholeVector,
+    sees_all_parameters,
 )
 from optzero.core.node import Chain, Node, Trait, label, walk
 from optzero.core.space import Tensors
 from optzero.engine.constraints.stages import Deferred, Landing, ShapedStage, deferred_in
 from optzero.engine.fused.stage import FusedStage, fusable
+from optzero.engine.sharded import bind_sharded
 from optzero.engine.stages.container import ContainerStage
 from optzero.engine.stages.per_tensor import PerTensorStage
 from optzero.engine.stages.projection import ProjectionStage
 from optzero.engine.stages.stage import Runtime, Stage, added, runs_as
-from optzero.engine.stages.subsets import AsMatrices, Gathered, is_rearranged
+from optzero.engine.stages.subsets import AsMatrices, is_rearranged
 from optzero.engine.stages.whole_vector import ConcatenatedStage, ReshapingStage, VectorStage
 from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.params import Param
@@ -52,7 +54,8 @@ class BoundChain(Stage):
         tail = _fusable_tail(sites) if final and not (runtime.monitor or searched) else []
         defers = len(tail) < len(proximal)
         head = sites if defers else sites[: len(sites) - len(tail)]
-        runs = _runs(head, fuse=runtime.monitor is None) if params else []
+        sharded = any(param.sharding for param in params)
+        runs = _runs(head, runtime.monitor is None, sharded) if params else []
         subtracts = bool(params) and final and not defers
         if subtracts:
             if runtime.monitor or not runs or not runs_as(runs[-1][0].node, Pointwise):
@@ -63,6 +66,8 @@ class BoundChain(Stage):
             last = subtracts and run is runs[-1]
             if last or runs_as(run[0].node, Pointwise):
                 stage: Stage = FusedStage(runtime, params, run, last)
+            elif _sees_each_tensor(run[0].node):
+                stage = _bind_to_each_tensor(runtime, params, run)
             else:
                 stage = self._bind(run[0], sites[sites.index(run[0]) + 1 :])
             self._stages.append((run, stage))
@@ -84,15 +89,12 @@ class BoundChain(Stage):
         return added((stage.to_evaluation() for _, stage in self._stages), len(self.params))
 
     def _bind(self, site: Site, later: Sequence[Site]) -> Stage:
-        """The stage for one node that is not pointwise. `later` are the nodes after it."""
+        """The stage for a node of any other kind. `later` are the nodes after it."""
         node, binding = site.node, (self.runtime, self.params, site)
         if isinstance(node, Proximal):
             return Deferred(site, bind_proximal(*binding))
         if isinstance(node, PerTensor) and node.concatenates():
             return ConcatenatedStage(*binding)
-        if runs_as(node, PerTensor) or (isinstance(node, Projection) and not node.joint):
-            kind = ProjectionStage if isinstance(node, Projection) else PerTensorStage
-            return _bind_to_each_tensor(kind, *binding)
         if isinstance(node, WholeVector):
             return VectorStage(*binding, offers=_is_model(site, later))
         if isinstance(node, Reshaping):
@@ -109,18 +111,40 @@ def bind_proximal(runtime: Runtime, params: Sequence[Param], site: Site) -> Stag
     assert isinstance(site.node, Proximal)
     if site.node.elementwise:
         return FusedStage(runtime, params, [site], final=False)
-    return _bind_to_each_tensor(ShapedStage, runtime, params, site)
+    return _bind_to_each_tensor(runtime, params, [site])
 
 
-def _bind_to_each_tensor(
-    kind: Callable[..., Stage], runtime: Runtime, params: Sequence[Param], site: Site
-) -> Stage:
+class _InTurn(Stage):
+    """Passes the flow through the stages of some nodes that each see one whole tensor at a time."""
+
+    def __init__(self, runtime: Runtime, params: Sequence[Param], sites: Sequence[Site]) -> None:
+        super().__init__(runtime, params)
+        self.children = [_bind_to_each_tensor(runtime, params, [site]) for site in sites]
+
+    def __call__(self, flow: Flow) -> Flow:
+        for stage in self.children:
+            flow = stage(flow)
+        return flow
+
+    def to_evaluation(self) -> Tensors:
+        return added((stage.to_evaluation() for stage in self.children), len(self.params))
+
+
+def _sees_each_tensor(node: Node) -> bool:
+    shaped = runs_as(node, PerTensor) or isinstance(node, Projection)
+    return shaped and not sees_all_parameters(node)
+
+
+def _bind_to_each_tensor(runtime: Runtime, params: Sequence[Param], sites: Sequence[Site]) -> Stage:
+    if any(param.sharding for param in params):
+        return bind_sharded(runtime, params, sites, partial(_InTurn, sites=sites))
+    (site,) = sites
+    kind: Callable[..., Stage] = PerTensorStage
+    if isinstance(site.node, Projection | Proximal):
+        kind = ProjectionStage if isinstance(site.node, Projection) else ShapedStage
     bind: Callable[[Sequence[Param]], Stage] = partial(kind, runtime, site=site)
-    rearranges = site.node.has(Trait.MATRICES) and any(map(is_rearranged, params))
-    if rearranges:
-        bind = partial(AsMatrices, runtime, bind=bind)
-    if (kind is not PerTensorStage or rearranges) and any(param.sharding for param in params):
-        return Gathered(runtime, params, bind)
+    if site.node.has(Trait.MATRICES) and any(map(is_rearranged, params)):
+        return AsMatrices(runtime, params, bind)
     return bind(params)
 
 
@@ -134,11 +158,21 @@ def _fusable_tail(sites: Sequence[Site]) -> list[Site]:
     return list(tail)[::-1]
 
 
-def _runs(sites: Sequence[Site], fuse: bool) -> list[list[Site]]:
-    """Groups consecutive pointwise nodes, and leaves every other node in a list of its own."""
+def _runs(sites: Sequence[Site], fuse: bool, sharded: bool) -> list[list[Site]]:
+    """Groups consecutive pointwise nodes, and leaves every other node in a list of its own.
+
+    If the parameters are `sharded`, nodes that see them alike also share a trip to their owners.
+    """
+
+    def joins(first: Node, node: Node) -> bool:
+        if runs_as(first, Pointwise):
+            return fusable([node])
+        alike = first.has(Trait.MATRICES) == node.has(Trait.MATRICES)
+        return sharded and alike and _sees_each_tensor(first) and _sees_each_tensor(node)
+
     runs: list[list[Site]] = []
     for site in sites:
-        if fuse and runs and runs_as(runs[-1][0].node, Pointwise) and fusable([site.node]):
+        if fuse and runs and joins(runs[-1][0].node, site.node):
             runs[-1].append(site)
         else:
             runs.append([site])

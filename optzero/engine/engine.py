@@ -22,10 +22,11 @@ from optzero.engine.closure.evaluator import ClosureInfo, Evaluator
 from optzero.engine.closure.objective import ClosureObjective
 from optzero.engine.constraints.orthant import Orthant
 from optzero.engine.constraints.region import Interval, Region
-from optzero.engine.distributed import Ranks, local, replica_groups
+from optzero.engine.distributed import local
 from optzero.engine.fused.stage import ROUNDING
 from optzero.engine.monitor import Monitor
 from optzero.engine.run_info import RunInfo
+from optzero.engine.stages.owned import owned_in
 from optzero.engine.stages.stage import Runtime, Stage, runs_as
 from optzero.engine.state.hyperparameters import Hyperparameters
 from optzero.engine.state.params import LOW_PRECISION, Param, subtract
@@ -69,7 +70,6 @@ class Engine:
         self._run_info = run_info
         self._trials = Trials()
         self._ahead: ClosureObjective | None = None
-        self._found_replicas = False
         size = sum(leaf.numel() for leaf in self._leaves)
         compiled = size >= COMPILE_FROM if blueprint.compile == "auto" else blueprint.compile
         store = Store(state, self._anchor(), former.store if former else None)
@@ -78,7 +78,7 @@ class Engine:
             store,
             hyperparameters,
             run_info,
-            Ranks(),
+            run_info.replicas.of(self._leaves),
             BoundChain,
             blueprint.seed,
             compiled and not monitor,
@@ -89,6 +89,7 @@ class Engine:
                 store.reserve(param, ROUNDING, zeros)
         self._chain = BoundChain(self.runtime, blueprint.chain, params, final=True)
         self.stages = self._chain.by_path()
+        self._owned = list(owned_in(self._chain))
         if any(leaf.is_complex() for leaf in self._leaves):
             _refuse_complex(blueprint.chain, params, self.stages)
         stateful = {owner for owner, _ in store.reserved}
@@ -160,14 +161,6 @@ class Engine:
                 "computes and returns the loss. GradScaler cannot pass one on, so with mixed "
                 "precision use bfloat16."
             )
-        if not self._found_replicas:  # Only now, since DDP may wrap the model after the build.
-            self._found_replicas = True
-            shardings = {param.sharding for param in self.params if param.sharding}
-            meshes = {sharding.mesh for sharding in shardings}
-            if not meshes:
-                info.replicas.join(replica_groups(self._leaves))
-            elif len(meshes) == 1:
-                info.replicas.join(shardings.pop().process_groups())
         if info.constraints is not None and (info.probes or self._run_info.repeatable):
             self.region.refresh()
             if begun is None:  # The closure is never called outside the bounds.
@@ -197,6 +190,7 @@ class Engine:
         if runtime.monitor:
             runtime.monitor.begin(self.params, None if self._info.estimates else point.grads)
         try:
+            self._collect()
             if self._info.constraints is None:
                 self._chain(Flow(point))
             else:
@@ -223,12 +217,24 @@ class Engine:
 
     def set_mode(self, training: bool) -> None:
         """Moves the parameters to their values for training, or to those for evaluation."""
+        self._collect()
+        self.store.watch()
         offsets = self._chain.to_evaluation()
         for index, offset in enumerate(offsets):
             if offset is not None:
                 update = -offset if training else offset
                 subtract(self._info.data[index], update, self._rounding(index))
         self._tell_autograd([offset is not None for offset in offsets])
+
+    def spread(self, state: Saved) -> None:
+        """Shards the state that single ranks own, until the next step. All ranks must call this."""
+        for stage in self._owned:
+            stage.spread(state)
+        self.store.watch()
+
+    def _collect(self) -> None:
+        for stage in self._owned:
+            stage.collect()
 
     def resting(self) -> Flow:
         """A flow at the present parameters, outside any step."""

@@ -1,5 +1,6 @@
 """The object that `optimizer.node(label)` returns."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ class NodeView:
     """A read-only view of one node: each slot is an attribute, and each `@action` a method.
 
     A slot of a whole-vector node is a number or a copy of its tensor. Any other is a dict by
-    parameter.
+    parameter, which between steps lacks the sharded ones that another rank owns.
     """
 
     def __init__(self, engine: Callable[[], Engine], name: str) -> None:
@@ -42,14 +43,17 @@ class NodeView:
         if getattr(getattr(type(self._site.node), name, None), "is_action", False):
             return partial(self._act, name)
         store, wanted = self._engine().store, self._site.key(name)
-        values = {}
+        values, elsewhere = {}, False
         for (_, key), (param, slot) in store.reserved.items():
             if key == param.prefix + wanted:
                 tensor = store.state[param.owner][key]
+                if not tensor.numel() and (slot.host or math.prod(slot.shape or param.whole_shape)):
+                    elsewhere = True
+                    continue
                 values[param.owner] = store.number(param, wanted) if slot.host else tensor.clone()
                 if key.startswith(SHARED):
                     return values[param.owner]
-        if not values:
+        if not (values or elsewhere):
             raise AttributeError(f"{label(self._site.node)} has no slot or action called {name}.")
         return values
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from optzero.engine.distributed.replicas import Replicas
+
 
 @dataclass
 class RunInfo:
@@ -11,6 +13,7 @@ class RunInfo:
     """For each node that reported in the last step, by label: its reason and any remark."""
     repeatable: bool = False
     """Whether the closure is the same function at every step, as it is under `minimize`."""
+    replicas: Replicas = field(default_factory=Replicas)
     warned_of_differences: bool = False
     warned_of_sparsity: bool = False
 

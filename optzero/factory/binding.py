@@ -96,6 +96,11 @@ class Bound(torch.optim.Optimizer):
             engine.runtime.hyperparameters.read(self.param_groups)
         return self._rebind() if engine.runtime.hyperparameters.reshaped else engine
 
+    def _ready_to_save(self) -> None:
+        engine = self._ready()
+        with outside_autograd():
+            engine.spread(self.state)
+
     def _current(self) -> Engine:
         engine = self._engine
         return self._rebind() if engine is None or self._outdated(engine) else engine
@@ -151,6 +156,9 @@ class Bound(torch.optim.Optimizer):
             group["params"] = [new.get(param, param) for param in group["params"]]
 
     def _rebind(self) -> Engine:
+        if self._engine is not None:
+            with outside_autograd():
+                self._engine.spread(self.state)  # The next engine may choose other owners.
         params = self._params()
         self._identify_changed(params)
         if len(self._infos) > len(params):  # The host has taken some out.

@@ -21,6 +21,7 @@ from optzero.config.resolve.resolver import Resolved, resolve
 from optzero.core.blueprint import Blueprint
 from optzero.core.errors import ConfigError, LintWarning, StateWarning, warn
 from optzero.engine import torch_compat
+from optzero.engine.distributed.replicas import Replicas
 from optzero.engine.monitor import Monitor
 from optzero.engine.node_view import NodeView
 from optzero.engine.run_info import RunInfo
@@ -49,7 +50,7 @@ UNSET = "unset"
 It is text so that LightningCLI can write it to a config.
 """
 
-_NO_KEYS = ("self", "params", "model", "config")
+_NO_KEYS = ("self", "params", "model", "process_group", "config")
 
 M = TypeVar("M", bound="Modular")
 
@@ -86,10 +87,16 @@ class Spec:
         return cls.__new__(cls)._adopt(resolve(sources.load(source, key, overrides)))
 
     def __call__(
-        self, /, params: Any, *, model: nn.Module | None = None, **overrides: Any
+        self,
+        /,
+        params: Any,
+        *,
+        model: nn.Module | None = None,
+        process_group: Any = None,
+        **overrides: Any,
     ) -> "Modular":
         """An optimizer for `params`. Overrides beat this config, wherever it wrote a value."""
-        return Modular._from_spec(params, self._with(overrides), model)
+        return Modular._from_spec(params, self._with(overrides), model, process_group)
 
     @property
     def _blueprint(self) -> Blueprint:
@@ -145,27 +152,32 @@ torch.serialization.add_safe_globals([Spec, (Spec, "optzero.factory.spec.Spec")]
 class Modular(Stepping):
     """An optimizer made of a chain of nodes: `Modular(model, Adam(), WeightDecay(0.01), lr=3e-4)`.
 
-    The keywords are a config's top-level keys, and `model` as for `build`.
+    The keywords are a config's top-level keys, and `model` and `process_group` as for `build`.
     """
 
     spec: Spec
 
     def __init__(
-        self, params: Any, *chain: Any, model: nn.Module | None = None, **config: Any
+        self,
+        params: Any,
+        *chain: Any,
+        model: nn.Module | None = None,
+        process_group: Any = None,
+        **config: Any,
     ) -> None:
         entries = chain[0] if len(chain) == 1 and isinstance(chain[0], list | tuple) else chain
         if entries and "chain" in config:
             raise TypeError("Give the chain as arguments or as `chain=`, not as both.")
         spec = Spec(**config, **({"chain": list(entries)} if entries else {}))
-        self._set_up(params, spec, model)
+        self._set_up(params, spec, model, process_group)
 
     @classmethod
-    def _from_spec(cls: type[M], params: Any, spec: Spec, model: nn.Module | None) -> M:
+    def _from_spec(cls: type[M], params: Any, spec: Spec, model: nn.Module | None, group: Any) -> M:
         optimizer = cls.__new__(cls)
-        optimizer._set_up(params, spec, model)
+        optimizer._set_up(params, spec, model, group)
         return optimizer
 
-    def _set_up(self, params: Any, spec: Spec, model: nn.Module | None) -> None:
+    def _set_up(self, params: Any, spec: Spec, model: nn.Module | None, group: Any) -> None:
         passed = read_params(params)
         if not passed.infos:
             raise ValueError("optimizer got an empty parameter list")
@@ -173,6 +185,7 @@ class Modular(Stepping):
         self._training = True
         self._live, self._infos, self._norms = {}, {}, []
         self._start_afresh()
+        self._run_info.replicas = Replicas(group)
         self._passed = Passed(passed.groups, passed.infos)
         if model is not None:
             _check_model(model, passed)
@@ -312,7 +325,7 @@ class Modular(Stepping):
 
     @unwrapping
     def state_dict(self) -> dict[str, Any]:
-        self._ready()
+        self._ready_to_save()
         saved, params = super().state_dict(), self._params()
         if all(map(floats.has_float64, {param.device for param in params})):
             saved["state"] = {key: floats.as_saved(own) for key, own in saved["state"].items()}
@@ -357,7 +370,7 @@ class Modular(Stepping):
             after(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._ready()
+        self._ready_to_save()
         kept = ("spec", "_passed", "_infos", "_live", "_training", "_norms")
         own = {
             name: getattr(self, name) for name in (*kept, "_steps", "_total_steps", "_partition")
@@ -381,14 +394,22 @@ _watched_step = torch_compat.never_traced(Modular.profile_hook_step(Modular._ste
 
 
 def build(
-    params: Any, source: Source = None, *, model: nn.Module | None = None, **overrides: Any
+    params: Any,
+    source: Source = None,
+    *,
+    model: nn.Module | None = None,
+    process_group: Any = None,
+    **overrides: Any,
 ) -> "Modular":
     """An optimizer for `params`, from a config and overrides as `Spec.load` takes them.
 
     `model` is the module that owns bare tensors. Without it, that is searched for if the config
     depends on names, roles or layouts.
+
+    `process_group` names the ranks that hold copies of the parameters and take every step together,
+    which then share out matrix factorisations: a `ProcessGroup`, "world", or "self" for no others.
     """
-    return Spec.load(source, **overrides)(params, model=model)
+    return Spec.load(source, **overrides)(params, model=model, process_group=process_group)
 
 
 class Optimizer(Modular):
@@ -419,12 +440,13 @@ class Optimizer(Modular):
         total_steps: Any = UNSET,
         on_load: Any = UNSET,
         model: Any = None,
+        process_group: Any = None,
         **config: Any,
     ) -> None:
         # LightningCLI accepts only the arguments that a signature names.
         named = {name: value for name, value in locals().items() if name not in _NO_KEYS}
         given = {name: value for name, value in named.items() if not _is_unset(value)}
-        self._set_up(params, Spec(**given, **config), model)
+        self._set_up(params, Spec(**given, **config), model, process_group)
 
 
 def _is_unset(value: object) -> bool:

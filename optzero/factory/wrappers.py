@@ -66,6 +66,8 @@ def check_wrappers(engine: Engine, blueprint: Blueprint, partition: Partition | 
 
 
 def _unmet(engine: Engine, blueprint: Blueprint, partition: Partition) -> Iterator[str]:
+    if engine.runtime.replicas.divides:
+        yield "`process_group` says that all ranks have the same ones"
     for _, node in walk(blueprint.chain, solvers=False):
         if need := _need_of(node, partition.whole_tensors):
             yield f"{label(node)} {need}"

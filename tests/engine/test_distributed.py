@@ -137,7 +137,8 @@ def one_rank(rank, folder):
         ("fsdp", sharded()),
     ):
         WORK.clear()
-        train(model, optzero.Modular(model.parameters(), Counts(), lr=0.1), [0], rows)
+        group = dist.group.WORLD if name == "ddp" else None
+        train(model, optzero.Modular(model, Counts(), lr=0.1, process_group=group), [0], rows)
         found["work", name] = sum(WORK)
 
     model = network()  # Unwrapped: the ranks train different models, and must not be mixed.

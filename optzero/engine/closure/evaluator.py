@@ -111,7 +111,7 @@ class Evaluator:
                 leaf.grad = None if grad is None else torch.zeros_like(grad)
             with self.placed(values):
                 found = self._call(backward, keep_graph)
-            if self.info.replicas.size > 1:  # DDP may keep gradients in its own buffers.
+            if not self.info.replicas.alone:  # DDP may keep gradients in its own buffers.
                 found.grads = [None if grad is None else grad.clone() for grad in found.grads]
             return found
         finally:

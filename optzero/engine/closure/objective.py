@@ -174,6 +174,8 @@ class ClosureObjective(Objective):
             if grad is not None and (grad.shape != shape or grad.layout is not torch.strided)
         ]:
             grads = list(map(self._dense, info.params, grads))
+        if info.needs_loss and call.set_grads:
+            grads = list(info.replicas.averaged(grads))
         if info.probes and self._step is None:  # Later calls may overwrite `.grad`.
             grads = [None if grad is None else grad.detach().clone() for grad in grads]
         return grads if self._active is None else masked(grads, self._active)

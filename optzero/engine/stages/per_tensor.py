@@ -15,7 +15,6 @@ from optzero.core.kinds import PerTensor
 from optzero.core.node import Trait
 from optzero.core.space import Tensors
 from optzero.core.state import PerTensorState, Reduction, State, reduce_whole
-from optzero.engine.distributed import Ranks
 from optzero.engine.stages.stage import NodeStage, Runtime, asked, chunked, each_operand, grouped
 from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.params import Param
@@ -39,8 +38,7 @@ class _Stack:
 class PerTensorStage(NodeStage):
     """Calls a `PerTensor` node on each parameter, or on stacks of equal shape if it takes those.
 
-    Sharded parameters are gathered for the node, and its state is whole on every rank. A
-    pointwise node that runs here is given stacks of matrices, and its measures are of each row.
+    A pointwise node that runs here is given stacks of matrices, and its measures are of each row.
     """
 
     def __init__(self, runtime: Runtime, params: Sequence[Param], site: Site) -> None:
@@ -51,10 +49,7 @@ class PerTensorStage(NodeStage):
             for param in params:
                 self.check_shape(site.node, param)
         self._operands = self.bind_operands()
-        self._slots = [self.reserve(site, param, whole=True) for param in params]
-        self._meshes = {
-            p.sharding: Ranks(p.sharding.process_groups()) for p in params if p.sharding
-        }
+        self._slots = [self.reserve(site, param) for param in params]
         self._active: Sequence[bool] = ()
         self._stacks: list[_Stack] = []
 
@@ -67,15 +62,13 @@ class PerTensorStage(NodeStage):
             name: each_operand(operand, lambda stage: self.space.filled(stage(flow).updates))
             for name, operand in self._operands.items()
         }
-        for ranks in (self.runtime.replicas, *self._meshes.values()):
-            ranks.next_rank = 0
+        self.runtime.replicas.next_rank = 0
         for stack in self._stacks:
             result = self._run(stack, flow, operands)
             for index, part in zip(
                 stack.members, result if self._stacking else [result], strict=True
             ):
-                sharding = self.params[index].sharding
-                outputs[index] = sharding.part_of(part) if sharding else part
+                outputs[index] = part
         return flow.with_updates(outputs)
 
     def _run(self, stack: _Stack, flow: Flow, operands: dict[str, Any]) -> Tensor:
@@ -96,8 +89,7 @@ class PerTensorStage(NodeStage):
         if node.has(Trait.LOSS):
             lazy["loss"] = lambda: objective.loss.to(update)
         if self._stacking:
-            ranks = self._meshes[first.sharding] if first.sharding else self.runtime.replicas
-            values["share"] = ranks.divide
+            values["share"] = self.runtime.replicas.divide
             values["sample"] = partial(self._sample, stack, node, values["step"])
         slots = self._slots[stack.members[0]].keys() - {"step"}
         state = PerTensorState(values, slots, lazy, _each_row if self._by_rows else reduce_whole)
@@ -117,14 +109,12 @@ class PerTensorStage(NodeStage):
         return torch.stack([state.sample(distribution, part) for state, part in pairs])
 
     def _take(self, stack: _Stack, tensors: Tensors) -> Tensor:
-        """A stack's tensors of one input, whole, in the dtype of the computation."""
+        """A stack's tensors of one input, in the dtype of the computation."""
         parts = []
         for index in stack.members:
             param, part = self.params[index], tensors[index]
             if part is None:
                 part = torch.zeros(param.shape, dtype=param.dtype, device=param.device)
-            if param.sharding:
-                part = param.sharding.gather(part, param.whole_shape)
             parts.append(part.to(param.dtype).contiguous())
         if not self._stacking:
             return parts[0]
@@ -137,14 +127,7 @@ class PerTensorStage(NodeStage):
         def likeness(index: int) -> Hashable:
             param = self.params[index]
             counts = self.host_numbers(self.site, param, self._slots[index])
-            return (
-                param.groups,
-                param.whole_shape,
-                param.dtype,
-                param.device,
-                param.sharding,
-                counts,
-            )
+            return param.groups, param.shape, param.dtype, param.device, counts
 
         def size(index: int) -> int:
             return math.prod(self.params[index].whole_shape)
@@ -157,7 +140,7 @@ class PerTensorStage(NodeStage):
         for alike in grouped(members, likeness):
             device = self.params[alike[0]].device.type
             limit = _STACK_ELEMENTS.get(device, _ACCELERATOR_STACK_ELEMENTS)
-            if self.params[alike[0]].sharding or self.runtime.replicas.size > 1:
+            if self.runtime.replicas.divides:
                 limit = _ACCELERATOR_STACK_ELEMENTS  # Ranks divide a stack among themselves.
             chunks = chunked(alike, size, limit if self._stacking else 0)
             self._stacks += map(self._stack, chunks)

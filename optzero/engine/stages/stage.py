@@ -73,13 +73,10 @@ class Stage:
         """What to subtract from the parameters to evaluate them."""
         return [None] * len(self.params)
 
-    def reserve(
-        self, site: Site, param: Param, counted: bool = True, whole: bool = False
-    ) -> dict[str, Slot]:
+    def reserve(self, site: Site, param: Param, counted: bool = True) -> dict[str, Slot]:
         """Reserves a node's state for one parameter in the store, and gives the slots.
 
-        `counted` adds a step count. With `whole`, every rank keeps the state of the whole
-        parameter.
+        `counted` adds a step count.
         """
         node = self.runtime.hyperparameters.node(site, param.groups)
         slots = dict(asked(node, param, node.declare, param.whole_shape))
@@ -91,7 +88,7 @@ class Stage:
         if counted or any(slot.length for slot in slots.values()):
             slots["step"] = STEP
         for name, slot in buffers(slots):
-            self.runtime.store.reserve(param, site.key(name), slot, whole)
+            self.runtime.store.reserve(param, site.key(name), slot)
         return slots
 
     def numbers(self, site: Site, params: Sequence[Param], slots: Mapping[str, Slot]) -> Numbers:

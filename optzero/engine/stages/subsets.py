@@ -60,6 +60,11 @@ class Subset(_ViewStage):
         return [by_index.get(index) for index in range(len(self.params))]
 
 
+def whole(param: Param) -> Param:
+    """The record of a sharded parameter on a rank that has been sent all of it."""
+    return replace(param, shape=param.whole_shape, sharding=None)
+
+
 class Gathered(_ViewStage):
     """Runs a stage on the whole of sharded parameters. Its state is whole on every rank."""
 
@@ -67,7 +72,7 @@ class Gathered(_ViewStage):
         self, runtime: Runtime, params: Sequence[Param], bind: Callable[[Sequence[Param]], Stage]
     ) -> None:
         super().__init__(runtime, params)
-        self.children = [bind([replace(p, shape=p.whole_shape, sharding=None) for p in params])]
+        self.children = [bind(list(map(whole, params)))]
 
     def _down(self, tensors: Tensors) -> Tensors:
         return [
@@ -77,8 +82,8 @@ class Gathered(_ViewStage):
 
     def _up(self, tensors: Tensors) -> Tensors:
         return [
-            p.sharding.part_of(whole) if p.sharding and whole is not None else whole
-            for p, whole in zip(self.params, tensors, strict=True)
+            p.sharding.part_of(full) if p.sharding and full is not None else full
+            for p, full in zip(self.params, tensors, strict=True)
         ]
 
 
@@ -91,22 +96,27 @@ def is_rearranged(param: Param) -> bool:
 class AsMatrices(_ViewStage):
     """Runs a stage on weights as matrices of outputs by inputs, however they are stored.
 
-    Each matrix of a stack is a parameter of its own there, whose keys start with its index.
+    Each matrix of a stack is a parameter of its own there, whose keys start with its index. If
+    the stacks are shards, `firsts` has the index at which each begins.
     """
 
     def __init__(
-        self, runtime: Runtime, params: Sequence[Param], bind: Callable[[Sequence[Param]], Stage]
+        self,
+        runtime: Runtime,
+        params: Sequence[Param],
+        bind: Callable[[Sequence[Param]], Stage],
+        firsts: Sequence[int] = (),
     ) -> None:
         super().__init__(runtime, params)
-        self._matrices = list(map(self._matrices_of, params))
+        self._matrices = list(map(self._matrices_of, params, firsts or [0] * len(params)))
         self.children = [bind([matrix for own in self._matrices for matrix in own])]
 
     @staticmethod
-    def _matrices_of(param: Param) -> list[Param]:
+    def _matrices_of(param: Param, first: int) -> list[Param]:
         if not is_rearranged(param):
             return [param]
         shape = param.shape[-2:][:: -1 if param.info.transposed else 1]
-        prefixes = [f"{i}/" for i in range(param.shape[0])] if param.info.stacked else [""]
+        prefixes = [f"{first + i}/" for i in range(param.shape[0])] if param.info.stacked else [""]
         return [param.image(shape, prefix) for prefix in prefixes]
 
     def _per_member(self, items: Sequence[Any]) -> Sequence[Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from optzero.core.errors import StateWarning, warn
 from optzero.core.slots import Slot
-from optzero.engine.distributed import local
+from optzero.engine.distributed import local, unsharded
 from optzero.engine.state import floats
 from optzero.engine.state.params import SHARED, Param
 from optzero.engine.torch_compat import write_count
@@ -65,14 +65,11 @@ class Store:
                 for key in [key for key in entries if key.startswith(SHARED)]:
                     state[anchor][key] = entries.pop(key)
 
-    def reserve(self, param: Param, key: str, slot: Slot, whole: bool = False) -> None:
-        """Makes sure that the state has this slot, in the right shape, dtype and device.
-
-        With `whole`, each rank keeps the state of the whole of a sharded parameter.
-        """
+    def reserve(self, param: Param, key: str, slot: Slot) -> None:
+        """Makes sure that the state has this slot, in the right shape, dtype and device."""
         like_param = slot.shape is None
         shape = param.whole_shape if slot.shape is None else slot.shape
-        sharding = param.sharding if like_param and not whole else None
+        sharding = param.sharding if like_param else None
         dtype = slot.dtype or (param.state_dtype if like_param and not slot.exact else param.dtype)
         device = torch.device("cpu") if slot.host else param.device
         key = param.prefix + key
@@ -86,7 +83,7 @@ class Store:
                 self.gaps.append((param, key, _misfit(found, shape)))
             return
         if isinstance(found, Tensor) and found.shape == shape:
-            tensor = sharding.part_of(found.to(device)) if sharding else local(found)
+            tensor = sharding.part_of(found.to(device)) if sharding else unsharded(found)
             tensor = tensor.detach().to(device, dtype).contiguous()
         else:
             self.gaps.append((param, key, _misfit(found, shape)))
@@ -176,6 +173,10 @@ class Store:
             self._held = list(self._entries())  # Kept alive, so that their ids stay theirs.
             self._tensors = [local(item) for item in self._held if isinstance(item, Tensor)]
             self._seen = self._look()
+
+    def unwatch(self) -> None:
+        """Forgets them, before the engine itself replaces some."""
+        self._seen, self._held, self._tensors = None, [], []
 
     def changed(self) -> bool:
         """Whether somebody else has replaced, moved or removed a tensor since `watch`."""

@@ -1,0 +1,121 @@
+"""The two forms of the state of a sharded parameter that one rank owns.
+
+In steps it is *collected*: the owner has each slot whole, and the others an empty tensor. For
+checkpoints, and for a new engine, it is *spread*: each slot is a DTensor cut by rows, or if it is
+a single number, the same on all ranks. That form has the keys and shapes of one process's state
+and does not say who owned what, so all of torch's tools can save, gather and reshard it.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from optzero.core.slots import Slot
+from optzero.engine.distributed import is_sharded, local
+from optzero.engine.distributed.grid import Grid, Parcel, Place
+from optzero.engine.distributed.owners import bucket_size
+from optzero.engine.state.floats import BITS
+from optzero.engine.state.params import Param
+from optzero.engine.state.store import Saved, Store
+
+
+class Entry(NamedTuple):
+    """One tensor of the state, under `state[param][key]`."""
+
+    param: Tensor
+    key: str
+    dtype: torch.dtype
+    device: torch.device
+    parcel: Parcel
+    cut: bool
+
+
+class SpreadingStore(Store):
+    """Reserves slots in another store, in the spread form, and lists them in `entries`.
+
+    `owner_of` gives the rank that owns a slot, from its parameter and its key.
+    """
+
+    def __init__(self, store: Store, grid: Grid, owner_of: Callable[[Tensor, str], Place]) -> None:
+        vars(self).update(vars(store))
+        self._grid, self._owner_of = grid, owner_of
+        self.entries: dict[tuple[int, str], Entry] = {}
+
+    def reserve(self, param: Param, key: str, slot: Slot) -> None:
+        held, name, grid = self.state[param.owner], param.prefix + key, self._grid
+        shape = param.whole_shape if slot.shape is None else slot.shape
+        found, rows = held.get(name), grid.by_rows
+        fits = isinstance(found, Tensor) and is_sharded(found) and found.shape == shape
+        if fits and held[name].is_meta == (param.device.type == "meta"):
+            self.reserved[id(param.owner), name] = param, slot
+        else:
+            super().reserve(param, key, slot)  # Whole, but only until the lines below.
+        for own in filter(held.__contains__, (name, name + BITS)):
+            tensor, shape = held[own], tuple(held[own].shape)
+            cut = bool(shape) and not slot.host
+            boxes = grid.boxes(shape, rows if cut else None)
+            assert boxes is not None
+            if cut:
+                sharded = is_sharded(tensor)
+                part = rows.part_of(tensor) if sharded else boxes[grid.here].of(tensor).clone()
+                held[own] = rows.wrap(part.to(param.device), shape)
+            parcel = Parcel(shape, boxes, self._owner_of(param.owner, own))
+            entry = Entry(param.owner, own, tensor.dtype, local(held[own]).device, parcel, cut)
+            self.entries[id(param.owner), own] = entry
+
+
+class OwnersStore(Store):
+    """Lets the stages that a rank runs for itself adopt the collected state of another store."""
+
+    def __init__(self, store: Store) -> None:
+        vars(self).update(vars(store), reserved={}, gaps=[])
+        self._store = store
+
+    def pack(self, params: Sequence[Param], key: str) -> Tensor:
+        self._store.unwatch()
+        return super().pack(params, key)
+
+
+def collect(state: Saved, grid: Grid, entries: Sequence[Entry]) -> None:
+    """Brings each entry to its owner. All ranks must call this."""
+    here = grid.here
+    for like, some in _loads([entry for entry in entries if entry.cut]):
+        shards = [local(state[entry.param][entry.key]) for entry in some]
+        wholes = grid.to_owners([entry.parcel for entry in some], shards, like)
+        for index, entry in enumerate(some):
+            state[entry.param][entry.key] = wholes.get(index, _nothing(entry))
+    for entry in entries:
+        if not entry.cut and entry.parcel.owner != here:
+            state[entry.param][entry.key] = _nothing(entry)
+
+
+def spread(state: Saved, grid: Grid, entries: Sequence[Entry]) -> None:
+    """The inverse of `collect`, for the entries that the host has left in place."""
+    here, rows = grid.here, grid.by_rows
+    for like, some in _loads([e for e in entries if e.key in state.get(e.param, ())]):
+        mine = {i: state[e.param][e.key] for i, e in enumerate(some) if e.parcel.owner == here}
+        shards = grid.from_owners([entry.parcel for entry in some], mine, like)
+        for entry, shard in zip(some, shards, strict=True):
+            own = shard.clone()  # A view would keep the whole buffer alive, and be saved with it.
+            state[entry.param][entry.key] = rows.wrap(own, entry.parcel.shape) if entry.cut else own
+
+
+def _nothing(entry: Entry) -> Tensor:
+    shape = (0,) * max(1, len(entry.parcel.shape))
+    return torch.empty(shape, dtype=entry.dtype, device=entry.device)
+
+
+def _loads(entries: Sequence[Entry]) -> Iterator[tuple[Tensor, list[Entry]]]:
+    """Entries that travel together, of which no rank owns more than a bucket, and their kind."""
+    loads: dict[tuple[torch.dtype, torch.device, int], list[Entry]] = {}
+    totals: dict[tuple[torch.dtype, torch.device, Place], int] = {}
+    for entry in entries:
+        kind, owner = (entry.dtype, entry.device), entry.parcel.owner
+        before = totals.get((*kind, owner), 0)
+        totals[(*kind, owner)] = before + math.prod(entry.parcel.shape)
+        loads.setdefault((*kind, before // bucket_size(entry.device)), []).append(entry)
+    for (dtype, device, _), some in loads.items():
+        yield torch.empty(0, dtype=dtype, device=device), some
