@@ -289,3 +289,8 @@ def sees_all_parameters(node: Node) -> bool:
     if isinstance(node, PerTensor):
         return node.concatenates()
     return node.joint if isinstance(node, Projection) else isinstance(node, WholeVector | Reshaping)
+
+
+def shares_a_slot(node: Node) -> bool:
+    """Whether a pointwise node keeps a number for all parameters, whose groups must then agree."""
+    return isinstance(node, Pointwise) and any(slot.shared for slot in node.declare(()).values())

@@ -64,7 +64,7 @@ class Child:
     role: Role
     many: bool = False
     numbers: bool = False  # A number may stand in a chain's place.
-    called: bool = False  # A whole-vector node gets it as a function from vector to vector.
+    called: bool = False  # The node gets it as a function, to call on a tensor of its choice.
 
     def validate(self, value: Any) -> Any:
         if not self.many:

@@ -18,6 +18,8 @@ class Slot:
     length: int = 0  # of a ring
     host: bool = False
     exact: bool = False  # Whether it keeps its precision under a narrower `state_dtype`.
+    holds_position: bool = False
+    shared: bool = False
     on_turn: Literal["rotate", "reorder"] | None = None
     """What becomes of it when the basis of an `Eigenbasis` around its node turns."""
 
@@ -30,6 +32,11 @@ class Slot:
     def reordered(self) -> "Slot":
         """This slot, declared to hold something of each coordinate's own, as a mean square does."""
         return replace(self, on_turn="reorder")
+
+    @property
+    def positional(self) -> "Slot":
+        """This slot, declared to hold weights or a way from them, for which 8 bits are too few."""
+        return replace(self, holds_position=True)
 
     def start(self, buffer: Tensor) -> None:
         """Writes the initial value."""
@@ -59,13 +66,13 @@ def ring(length: int) -> Slot:
     return Slot(length=length)
 
 
-def scalar(value: float = 0.0) -> Slot:
-    """One number for each tensor, kept on its device.
+def scalar(value: float = 0.0, shared: bool = False) -> Slot:
+    """One number for each tensor, kept on its device. A pointwise node's may be `shared` by all.
 
     A pointwise node may compute its new value only from measures, fields and coefficients, since
-    it sees the tensor piece by piece.
+    it sees the tensor piece by piece; that of a `shared` one, only from measures and fields.
     """
-    return Slot(value, ())
+    return Slot(value, (), shared=shared)
 
 
 def number(value: bool | int | float) -> Slot:

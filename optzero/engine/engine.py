@@ -23,12 +23,13 @@ from optzero.engine.closure.objective import ClosureObjective
 from optzero.engine.constraints.orthant import Orthant
 from optzero.engine.constraints.region import Interval, Region
 from optzero.engine.distributed import Ranks, local, replica_groups
-from optzero.engine.fused.stage import ROUNDING
 from optzero.engine.monitor import Monitor
 from optzero.engine.run_info import RunInfo
 from optzero.engine.stages.stage import Runtime, Stage, runs_as
+from optzero.engine.state.dither import Dither
 from optzero.engine.state.hyperparameters import Hyperparameters
-from optzero.engine.state.params import LOW_PRECISION, Param, subtract
+from optzero.engine.state.params import Param
+from optzero.engine.state.rounding import LOW_PRECISION, ROUNDING, Rounding, subtract
 from optzero.engine.state.store import Saved, Store
 
 COMPILE_FROM = 2**22
@@ -71,8 +72,12 @@ class Engine:
         self._ahead: ClosureObjective | None = None
         self._found_replicas = False
         size = sum(leaf.numel() for leaf in self._leaves)
-        compiled = size >= COMPILE_FROM if blueprint.compile == "auto" else blueprint.compile
-        store = Store(state, self._anchor(), former.store if former else None)
+        worth_it = size >= COMPILE_FROM or not blueprint.buckets
+        compiled = worth_it if blueprint.compile == "auto" else blueprint.compile
+        compensated = blueprint.rounding == "compensated"
+        exact = compensated and blueprint.state_dtype is not torch.int8
+        dither = None if exact else Dither(blueprint.seed)
+        store = Store(state, self._anchor(), former.store if former else None, dither)
         self.store: Store = store
         self.runtime = Runtime(
             store,
@@ -83,9 +88,10 @@ class Engine:
             blueprint.seed,
             compiled and not monitor,
             monitor,
+            buckets=blueprint.buckets,
         )
         for param in params:
-            if param.owner.dtype in LOW_PRECISION:
+            if compensated and param.owner.dtype in LOW_PRECISION:
                 store.reserve(param, ROUNDING, zeros)
         self._chain = BoundChain(self.runtime, blueprint.chain, params, final=True)
         self.stages = self._chain.by_path()
@@ -192,6 +198,8 @@ class Engine:
         """Runs the chain, which updates the state and moves the parameters."""
         runtime = self.runtime
         self._run_info.stops.clear()
+        if self.store.dither:
+            self.store.dither.seek(runtime.hyperparameters.coming_step)
         if paused := runtime.hyperparameters.paused():
             point.pause([param.groups[0] in paused for param in self.params])
         if runtime.monitor:
@@ -227,7 +235,8 @@ class Engine:
         for index, offset in enumerate(offsets):
             if offset is not None:
                 update = -offset if training else offset
-                subtract(self._info.data[index], update, self._rounding(index))
+                # Without noise, so that the way back undoes it.
+                subtract(self._info.data[index], update, Rounding(self._rounding(index).error))
         self._tell_autograd([offset is not None for offset in offsets])
 
     def resting(self) -> Flow:
@@ -241,9 +250,8 @@ class Engine:
             if (id(param.owner), ROUNDING) in self.store.reserved:
                 self.store.get(param, ROUNDING).zero_()
 
-    def _rounding(self, index: int) -> Tensor | None:
-        param = self.params[index]
-        return self.store.get(param, ROUNDING) if param.owner.dtype in LOW_PRECISION else None
+    def _rounding(self, index: int) -> Rounding:
+        return self.store.rounding(self.params[index], self._info.data[index])
 
     def _anchor(self) -> Tensor:
         """The holder of shared state: a trainable parameter, as checkpointers drop the rest."""

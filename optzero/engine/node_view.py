@@ -11,14 +11,16 @@ from optzero.core.errors import suggest
 from optzero.core.node import label, walk
 from optzero.engine.engine import Engine
 from optzero.engine.stages.whole_vector import VectorStage
+from optzero.engine.state.codes import SCALE
 from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.params import SHARED
+from optzero.engine.state.store import Reserved
 
 
 class NodeView:
     """A read-only view of one node: each slot is an attribute, and each `@action` a method.
 
-    A slot of a whole-vector node is a number or a copy of its tensor. Any other is a dict by
+    A slot that all parameters share is a number or a copy of its tensor. Any other is a dict by
     parameter.
     """
 
@@ -46,7 +48,10 @@ class NodeView:
         for (_, key), (param, slot) in store.reserved.items():
             if key == param.prefix + wanted:
                 tensor = store.state[param.owner][key]
-                values[param.owner] = store.number(param, wanted) if slot.host else tensor.clone()
+                if key + SCALE in store.state[param.owner]:
+                    tensor = store.opened(Reserved(param, key, slot))[0]
+                is_number = slot.host or slot.shared
+                values[param.owner] = store.number(param, wanted) if is_number else tensor.clone()
                 if key.startswith(SHARED):
                     return values[param.owner]
         if not values:

@@ -102,11 +102,14 @@ def trace(function: Callable[..., Any], samples: Sequence[Tensor]) -> fx.GraphMo
     return graph
 
 
-def compile_graph(graph: fx.GraphModule, exact_casts: bool) -> Callable[..., Sequence[Tensor]]:
+def compile_graph(
+    graph: fx.GraphModule, narrow: bool, side_by_side: bool
+) -> Callable[..., Sequence[Tensor]]:
     """Hands a traced graph to Inductor. Raises if torch cannot, and nodes run eagerly.
 
     `torch.compile` would check guards at every call, and compile again for new sizes and values.
-    Without `exact_casts`, Inductor skips a cast to 16 bits and back.
+    A `narrow` graph, on 16 bits or fewer, is bound by its arithmetic, so a CPU may fuse products
+    with sums, as a GPU does. With `side_by_side`, a GPU runs independent loops in one launch.
     """
     from torch._functorch.config import patch
     from torch._guards import TracingContext, tracing
@@ -117,7 +120,15 @@ def compile_graph(graph: fx.GraphModule, exact_casts: bool) -> Callable[..., Seq
     cache = nullcontext() if torch.__version__ >= "2.13" else patch(enable_autograd_cache=False)
     # The checks of sizes keep a kernel inside its arguments' memory, and from torch 2.14 on they
     # also bind the symbolic sizes.
-    options = {"emulate_precision_casts": exact_casts, "size_asserts": True}
+    options: dict[str, Any] = {"size_asserts": True}
+    if narrow:
+        options["cpp.enable_floating_point_contract_flag"] = "fast"
+        # Rounding reuses each value often. Unless that has a name, lowering repeats its whole
+        # formula at each use, and takes minutes. The named values are then fused into one loop.
+        options |= {"realize_reads_threshold": 0, "max_fusion_size": 1000}
+        options["cpp.max_horizontal_fusion_size"] = 1000
+    if side_by_side:
+        options |= {"combo_kernels": True, "combo_kernel_foreach_dynamic_shapes": True}
     with tracing(TracingContext(fakes[0].fake_mode)), cache:
         run: Callable[..., Sequence[Tensor]] = inductor(graph, fakes, options)
     return run

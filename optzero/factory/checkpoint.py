@@ -31,7 +31,7 @@ from optzero.factory.params import Passed
 from optzero.factory.roles import Infos
 
 FORMAT = 2
-_OPTIONS = ("lr", "seed", "state_dtype", "lr_scale", "total_steps")
+_OPTIONS = ("lr", "seed", "state_dtype", "rounding", "lr_scale", "total_steps")
 _UNNAMED = "<unregistered function>"
 _REGROUP = (
     " To regroup them, set `on_load: config`, pass the groups that you passed then, and divide "
@@ -55,7 +55,7 @@ def _from_format_1(header: Header) -> Header:
     options: Header = {"lr_scale": 1.0, "layer_decay": None, "schedules": {}, "total_steps": None}
     return header | {
         "params": params,
-        "options": header["options"] | options,
+        "options": header["options"] | options | {"rounding": "compensated"},
         "steps": None,
         "supplied_total": None,
         "host_groups": None,
@@ -228,7 +228,7 @@ def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any], *groups: Gro
 
 
 def saved_config(theirs: Mapping[str, Any], ours: Resolved) -> Resolved:
-    """The checkpoint's config. `compile`, `on_load` and what no file can name stay as here.
+    """The checkpoint's config. `compile`, `buckets`, `on_load` and what no file can name stay.
 
     A node that has no entry in `theirs` keeps its own fields.
     """
@@ -256,7 +256,8 @@ def saved_config(theirs: Mapping[str, Any], ours: Resolved) -> Resolved:
         "chain": list(rebuilt(ours.blueprint.chain, "")),
         "groups": plain(ours.keywords.get("groups", [])),
     }
-    here = {"compile": ours.blueprint.compile, "on_load": ours.keywords.get("on_load")}
+    here = {name: ours.keywords.get(name) for name in ("buckets", "on_load")}
+    here["compile"] = ours.blueprint.compile
     return resolve(Document(config | here))
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from optzero.core.node import label, walk
 from optzero.engine.engine import PRESENT, Engine
-from optzero.engine.fused.stage import ROUNDING
 from optzero.engine.state.floats import BITS
 from optzero.engine.state.params import SHARED
+from optzero.engine.state.rounding import ROUNDING
 from optzero.engine.state.store import MISSING, Saved
 from optzero.factory.checkpoint import refusal
 from optzero.factory.matching import path_of

@@ -18,7 +18,7 @@ from optzero.engine.autocast import outside_autograd
 from optzero.engine.distributed import local
 from optzero.engine.engine import Engine
 from optzero.engine.state.hyperparameters import taken_words
-from optzero.engine.state.params import LOW_PRECISION
+from optzero.engine.state.rounding import LOW_PRECISION
 from optzero.factory import checkpoint
 from optzero.factory.binding import Bound
 from optzero.factory.checkpoint import Groups, Header, Progress, refusal
@@ -115,6 +115,7 @@ def _load_as(
     # torch.distributed.checkpoint drops the state of frozen parameters.
     dropped = {p for p in notes if not p.requires_grad and p not in handover.offered}
     rounded = {p for p, note in notes.items() if getattr(torch, note["dtype"]) in LOW_PRECISION}
+    rounded = rounded if theirs["options"]["rounding"] == "compensated" else set()
     dropped = set() if dropped == set(notes) else dropped
     dropped |= {p for p in notes if not local(p).numel()}  # And FSDP1 that of empty shards.
     rebuilt = bool(other_tree or (changed and not settings))

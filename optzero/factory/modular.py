@@ -410,6 +410,8 @@ class Optimizer(Modular):
         seed: Any = UNSET,
         compile: Any = UNSET,
         state_dtype: Any = UNSET,
+        rounding: Any = UNSET,
+        buckets: Any = UNSET,
         unknown_keys: Any = UNSET,
         prepend: Any = UNSET,
         append: Any = UNSET,

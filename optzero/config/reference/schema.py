@@ -147,7 +147,7 @@ def _field(model: type[BaseModel], name: str) -> Schema:
     if model in (Selector, LayerDecay):  # One name stands for a list of one.
         forms += [form["items"] for form in schema.get("anyOf", ()) if "items" in form]
     if name == "state_dtype":
-        forms.append({"type": "string", "pattern": r"^torch\.b?float(16|32|64)$"})
+        forms.append({"type": "string", "pattern": r"^torch\.(b?float(16|32|64)|int8)$"})
     plain_default = isinstance(field.default, str | int | float) and field.default != float("inf")
     return _any(*forms) | ({"default": field.default} if plain_default else {})
 

@@ -17,6 +17,7 @@ from optzero.core.kinds import (
     Pointwise,
     Projection,
     sees_all_parameters,
+    shares_a_slot,
 )
 from optzero.core.node import (
     Chain,
@@ -172,7 +173,7 @@ def _locks(
     """
     for node in chain:
         joint = isinstance(node, Projection) and node.joint
-        whole = sees_all_parameters(node) or isinstance(node, Container)
+        whole = sees_all_parameters(node) or shares_a_slot(node) or isinstance(node, Container)
         own = "which acts on all parameters at once" if whole and not routed else None
         yield node, lock or own, in_solver
         routes = isinstance(node, Container) and node.divides_parameters()

@@ -28,7 +28,7 @@ FROM_THE_HOST = (
 _OTHER_NAMES = {"learning_rate": "lr", "wd": "weight_decay"}
 
 DType = Annotated[
-    Literal["float16", "bfloat16", "float32", "float64"],
+    Literal["float16", "bfloat16", "float32", "float64", "int8"],
     BeforeValidator(lambda name: name.removeprefix("torch.") if isinstance(name, str) else name),
 ]
 
@@ -69,6 +69,12 @@ class Options(Scaled):
     )
     state_dtype: DType | None = Field(
         None, description="Type of the state. By default the parameter's, but at least float32."
+    )
+    rounding: Literal["compensated", "stochastic"] | None = Field(
+        None, description="For 16-bit weights and state. By default compensated, but not with int8."
+    )
+    buckets: bool | None = Field(
+        None, description="Whether small tensors are copied together, or read where they are."
     )
     unknown_keys: Literal["error", "warn"] | None = Field(
         None, description="Whether keys left by another optimizer are an error, or are dropped."

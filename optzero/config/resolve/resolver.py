@@ -75,12 +75,14 @@ def resolve(*documents: Document) -> Resolved:
     groups = reader.read(keys.get("groups"))
     layer_decay = _layer_decay(_merged(layers, "layer_decay"), findings)
     findings.raise_faults()
-    plain_options = ("seed", "compile", "lr_scale", "total_steps", "on_load")
+    plain_options = ("seed", "compile", "buckets", "lr_scale", "total_steps", "on_load")
+    eight_bit = values.get("state_dtype") == "int8"
     blueprint = Blueprint(
         finished,
         lr,
         groups,
         state_dtype=getattr(torch, values["state_dtype"]) if "state_dtype" in values else None,
+        rounding=values.get("rounding", "stochastic" if eight_bit else "compensated"),
         layer_decay=layer_decay,
         schedules={key: given.value for key, given in schedules.items() if given.value},
         **{name: values[name] for name in plain_options if name in values},

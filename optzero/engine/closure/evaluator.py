@@ -14,7 +14,8 @@ from optzero.core.space import Space
 from optzero.engine.closure.call import Call, call, takes_backward
 from optzero.engine.distributed import Ranks
 from optzero.engine.run_info import RunInfo
-from optzero.engine.state.params import Param, subtract
+from optzero.engine.state.params import Param
+from optzero.engine.state.rounding import Rounding, subtract
 from optzero.engine.torch_compat import copy_all
 
 
@@ -34,8 +35,8 @@ class ClosureInfo:
     params: Sequence[Param]
     data: list[Tensor]
     """Each parameter's values on this rank. Writing here leaves autograd's graphs usable."""
-    rounding: Callable[[int], Tensor | None]
-    """Gives the rounding error of the parameter at an index, if it is a 16-bit one."""
+    rounding: Callable[[int], Rounding]
+    """Says how this step rounds the parameter at an index."""
     statistics: Callable[[], list[Tensor]]
     """Gives the buffers that every forward pass updates, such as BatchNorm's."""
     needs_loss: str | None
@@ -144,8 +145,7 @@ class Evaluator:
         values = [data.clone() for data in self.origin]
         for index, update in enumerate(self.info.space.unflatten(step)):
             if active[index]:
-                rounding = self.info.rounding(index)
-                subtract(values[index], update, None if rounding is None else rounding.clone())
+                subtract(values[index], update, self.info.rounding(index).copy())
         if self.info.constraints is not None:
             self.info.constraints.clamp_(values, active)
         return values

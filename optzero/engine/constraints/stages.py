@@ -16,12 +16,11 @@ from optzero.core.node import Trait
 from optzero.core.space import Tensors, masked
 from optzero.core.state import ProximalState
 from optzero.engine.fused.batch import coefficients_of
-from optzero.engine.fused.stage import ROUNDING
 from optzero.engine.stages.stage import NodeStage, Runtime, Stage, asked
 from optzero.engine.stages.subsets import Subset
 from optzero.engine.state.hyperparameters import Site
-from optzero.engine.state.params import LOW_PRECISION, Param, Stepped
-from optzero.engine.state.store import widened
+from optzero.engine.state.params import Param
+from optzero.engine.state.rounding import Stepped
 
 
 class ShapedStage(NodeStage):
@@ -51,7 +50,10 @@ class ShapedStage(NodeStage):
         offsets = []
         for index, param in enumerate(self.params):
             node: Any = self.runtime.hyperparameters.node(self.site, param.groups)
-            values = widened(self._slots(index), param.dtype)[0] | self._numbers[index].values
+            values = (
+                self.runtime.store.widened(self._slots(index), param)[0]
+                | self._numbers[index].values
+            )
             offsets.append(node.to_evaluation(ProximalState(values)))
         return offsets
 
@@ -66,7 +68,7 @@ class ShapedStage(NodeStage):
         numbers = self._numbers[index].next()
         lr = settings.lr(self.site, param.groups) if node.has(Trait.USES_LR) else None
         coefficients = coefficients_of(node, numbers, lr, param.owner.dtype)
-        values, store_slots = widened(self._slots(index), param.dtype)
+        values, store_slots = self.runtime.store.widened(self._slots(index), param)
         values |= numbers | coefficients | {"dtype": param.owner.dtype}
         lazy = self.common_inputs(node, param, values.get("step", 0))
         lazy["param"] = lambda: flow.objective.params[index].to(param.dtype)
@@ -121,9 +123,12 @@ class Landing(Stage):
 
     def __call__(self, flow: Flow) -> Flow:
         data = flow.objective.params
+        roundings = list(map(self.runtime.store.rounding, self.params, data))
         steps = [
-            None if update is None else Stepped.of(own, update.to(p.dtype), self._rounding(p))
-            for p, own, update in zip(self.params, data, flow.updates, strict=True)
+            None if update is None else Stepped.of(own, update.to(p.dtype), rounding)
+            for p, own, update, rounding in zip(
+                self.params, data, flow.updates, roundings, strict=True
+            )
         ]
         values: Tensors = [None if step is None else step.value for step in steps]
         for place, members, stage in self._places:
@@ -133,11 +138,7 @@ class Landing(Stage):
             place.due = ()
             results = stage(flow.with_updates(masked(values, due)))
             values = flow.merged(results, flow.with_updates(values)).updates
-        for param, own, step, value in zip(self.params, data, steps, values, strict=True):
+        for own, step, value, rounding in zip(data, steps, values, roundings, strict=True):
             if step is not None and value is not None:
-                step.store(value, own, self._rounding(param))
+                step.store(value, own, rounding)
         return flow.stopped()
-
-    def _rounding(self, param: Param) -> Tensor | None:
-        narrow = param.owner.dtype in LOW_PRECISION
-        return self.runtime.store.get(param, ROUNDING) if narrow else None

@@ -1,20 +1,21 @@
-"""Runs a fused stage on parameters that can all be given the same numbers."""
+"""Works out, at each step, which blocks of a fused stage run, and with which numbers."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from optzero.core.kinds import Proximal
 from optzero.core.node import Node, Trait
 from optzero.core.state import PointwiseState, ProximalState
-from optzero.engine.fused import inductor
-from optzero.engine.fused.buckets import Block
-from optzero.engine.fused.passes import FusedNode, Tile
+from optzero.engine.fused.blocks import Block
+from optzero.engine.fused.jobs import Cohort, Job, Program
 from optzero.engine.state.hyperparameters import Hyperparameters, Site
+from optzero.engine.state.numbers import Numbers, advanced
 from optzero.engine.state.params import Param
-from optzero.engine.state.store import Numbers
+
+_CALL_IN_ELEMENTS = 2**13  # A job's fixed cost is that of running about this many.
 
 
 def coefficients_of(
@@ -42,134 +43,130 @@ def stored_as(node: Node, param: Param) -> torch.dtype | None:
 
 
 class Batch:
-    """The parameters of a fused stage that agree in group, step counts, dtype and device.
+    """The parameters of a fused stage that agree in group, dtype and device.
 
-    Their coefficients are computed once in each step. `first` stands for them all, and `numbers`
-    has each node's host numbers.
+    Those of them that also agree in their step counts are a cohort, whose coefficients are computed
+    once. A bucket that holds several cohorts gets a coefficient for each element, if the nodes can
+    take that, which `spreads` finds out. Parameters without a gradient run along in their bucket,
+    and are put back afterwards. So the layout never changes, whichever gradients are missing.
     """
 
     def __init__(
         self,
-        fused: Sequence[FusedNode],
+        program: Program,
         sites: Sequence[Site],
-        first: Param,
         numbers: Sequence[Numbers],
         blocks: Sequence[Block],
+        spreads: Callable[[Sequence[Node]], bool],
     ) -> None:
-        self.fused = fused
-        self.sites = sites
-        self.first = first
-        self.numbers = numbers
-        self.blocks = blocks
-        self._counted = [index for index, own in enumerate(numbers) if own.values]
-        slots = enumerate(blocks[0].slots)
-        self._rings = [index for index, own in slots if tuple in map(type, own.values())]
-        self._narrow = first.state_dtype != first.dtype or first.info.tensor.dtype != first.dtype
+        self._program = program
+        self._sites = sites
+        self._numbers = numbers
+        """For each node, the host numbers of the blocks' parameters, in their order."""
+        self._blocks = blocks
+        self._first = blocks[0].params[0]
+        self._members = [index for block in blocks for index in block.members]
+        self._counted = [(index, own) for index, own in enumerate(numbers) if own.values]
+        self._spreads = spreads
         self._version = -1
-        self._constants: list[Hashable] = []
-        self._values: list[dict[str, Any]] = [{} for _ in sites]
-        self._coefficients: list[dict[str, Any]] = [{} for _ in sites]
-        self._kernels: dict[Hashable, inductor.Kernel | None] = {}
+        self._all = Cohort([{} for _ in sites], [{} for _ in sites])
+        self._jobs = [Job(program, block, self._all) for block in blocks]
+        self._keys: list[Hashable] = []
+        """Unless all are one cohort, each parameter's numbers; or None, if it sits out."""
+        self._cohorts: dict[Hashable, Cohort] = {}
 
-    def begin(self, hyperparameters: Hyperparameters) -> None:
-        """Reads this step's settings, and computes each node's coefficients."""
-        own = self.first.groups
-        if hyperparameters.version != self._version:
-            self._nodes = [hyperparameters.node(site, own) for site in self.sites]
-            self._fields = inductor.field_numbers(self._nodes)
-            constants = list(map(inductor.constants, self._nodes))
-            if constants != self._constants:
-                self._kernels, self._constants = {}, constants
+    def begin(self, settings: Hyperparameters, active: Sequence[bool] | None) -> list[Job]:
+        """Reads this step's settings, and gives its jobs. `active` is None if all take part."""
+        if settings.version != self._version:
+            self._program.configure([settings.node(s, self._first.groups) for s in self._sites])
             self._changing = [
-                (index, site, uses_lr, stored_as(site.node, self.first))
-                for index, site in enumerate(self.sites)
+                (index, site, uses_lr, stored_as(site.node, self._first))
+                for index, site in enumerate(self._sites)
                 if (uses_lr := site.node.has(Trait.USES_LR))
-                or index in self._counted
+                or self._numbers[index].values
                 or isinstance(site.node, Proximal)
             ]
-            self._version = hyperparameters.version
-        for index, site, uses_lr, dtype in self._changing:
-            values = self._values[index] = self.numbers[index].next()
-            lr = hyperparameters.lr(site, own) if uses_lr else None
-            self._coefficients[index] = coefficients_of(self._nodes[index], values, lr, dtype)
-        self._arguments: dict[inductor.Kernel, Tensor] = {}
+            self._version = settings.version
+        agree = True
+        for _, own in self._counted:
+            agree &= own.agree()  # Which also reads what a host has written.
+        if not agree or (active and not all(map(active.__getitem__, self._members))):
+            return self._divided(settings, active)
+        if self._keys:
+            self._keys = []
+            for block in self._blocks:
+                block.absent = ()
+        for index, own in self._counted:
+            self._all.values[index] = advanced(own.values.copy())
+        self._compute(self._all, settings)
+        return self._jobs
 
     def end(self) -> None:
         """Saves the nodes' step counts and other host numbers."""
-        for index in self._counted:
-            self.numbers[index].commit(self._values[index])
+        for index, own in self._counted:
+            if not self._keys:
+                own.commit(self._all.values[index])
+                continue
+            new = {
+                key: tuple(cohort.values[index][name] for name in own.values)
+                for key, cohort in self._cohorts.items()
+            }
+            own.commit_rows(list(map(new.get, self._keys, own.rows())))
 
-    def run(
-        self,
-        block: Block,
-        streams: dict[str, Tensor],
-        totals: Sequence[Tensor],
-        compiled: bool,
-        last: bool,
-        lengths: Tensor | None = None,
-    ) -> list[Tensor]:
-        """Runs one pass over a block, given the totals of the measures so far.
+    def _compute(self, cohort: Cohort, settings: Hyperparameters) -> None:
+        nodes = self._program.nodes
+        cohort.arguments.clear()
+        for index, site, uses_lr, dtype in self._changing:
+            lr = settings.lr(site, self._first.groups) if uses_lr else None
+            values = cohort.values[index]
+            cohort.coefficients[index] = coefficients_of(nodes[index], values, lr, dtype)
 
-        The `last` pass writes state and results. Any other gives each tile's partial result of the
-        next measure, split by `lengths` if those of the block's parameters are given.
-        """
-        # A kernel is not traced for sizes 0 and 1, nor to reduce over each parameter in a bucket.
-        compiled = compiled and block.size > 1 and lengths is None
-        kernel = self._kernel(block, streams, totals, last) if compiled else None
-        partials: list[Tensor] = []
-        for slots, pieces in block.tiles(streams, kernel is not None):
-            slots = block.with_scalars(slots)
-            if kernel is not None:
-                tensors = inductor.tensors_of(self._turned(slots), pieces, totals)
-                partials += kernel.run(self._arguments[kernel], *tensors)
-            elif last:
-                self._tile(slots, pieces, totals).finish(self.fused)
-            else:
-                partials.append(self._tile(slots, pieces, totals).measure(self.fused, lengths))
-        if last and block.scalars:
-            block.keep_scalars(slots)
-        return partials
+    def _divided(self, settings: Hyperparameters, active: Sequence[bool] | None) -> list[Job]:
+        rows = zip(self._members, *(own.rows() for _, own in self._counted), strict=True)
+        self._keys = [row[1:] if active is None or active[row[0]] else None for row in rows]
+        self._cohorts = {}
+        key: Any
+        for key in dict.fromkeys(self._keys):
+            if key is not None:
+                cohort = Cohort([{} for _ in self._sites], [{} for _ in self._sites])
+                for (index, own), row in zip(self._counted, key, strict=True):
+                    cohort.values[index] = advanced(dict(zip(own.values, row, strict=True)))
+                self._compute(cohort, settings)
+                self._cohorts[key] = cohort
+        cohorts = map(self._cohorts.get, self._keys)
+        return [
+            job
+            for block in self._blocks
+            for job in self._jobs_for(block, list(islice(cohorts, len(block.members))))
+        ]
 
-    def _turned(self, slots: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
-        """The slots, with the buffers of each `ring` rotated so that the oldest is first."""
-        if self._rings:
-            slots = list(slots)
-            for index in self._rings:
-                slots[index] = _rotated(slots[index], self._values[index]["step"] - 1)
-        return slots
-
-    def _tile(
-        self,
-        slots: Sequence[Mapping[str, Any]],
-        streams: dict[str, Tensor],
-        totals: Sequence[Tensor],
-    ) -> Tile:
-        slots = self._turned(slots)
-        dtype = self.first.dtype
-        narrow = self._narrow or streams["update"].dtype != dtype
-        return Tile(self._nodes, self._coefficients, slots, streams, totals, dtype, narrow)
-
-    def _kernel(
-        self, block: Block, streams: dict[str, Tensor], totals: Sequence[Tensor], last: bool
-    ) -> inductor.Kernel | None:
-        """The kernel for a pass, with this step's numbers made ready. None if there is none."""
-        key = (*[total.ndim for total in totals], *[stream.dtype for stream in streams.values()])
-        key += (len(block.members) > 1,) if block.scalars else ()
-        if key not in self._kernels:
-            tile = self._tile(block.with_scalars(block.slots), streams, totals)
-            self._kernels[key] = inductor.kernel_for(self.fused, tile, last)
-        kernel = self._kernels[key]
-        if kernel is not None and kernel not in self._arguments:
-            numbers = kernel.prepare(self._fields + inductor.step_numbers(self._coefficients))
-            prepared = torch.tensor(numbers, dtype=self.first.dtype, device="cpu")
-            self._arguments[kernel] = prepared.to(self.first.device, non_blocking=True)
-        return kernel
+    def _jobs_for(self, block: Block, cohorts: list[Cohort | None]) -> list[Job]:
+        program = self._program
+        present = [cohort for cohort in dict.fromkeys(cohorts) if cohort]
+        block.absent = [place for place, cohort in enumerate(cohorts) if not cohort]
+        few = (len(cohorts) - len(block.absent)) * _CALL_IN_ELEMENTS < block.size
+        if len(present) == 1 and not (few and block.absent):
+            return [Job(program, block, present[0])]
+        if present and not few and not program.rings and self._spreads(program.nodes):
+            return [Job(program, block, _spread(block, cohorts, present))]
+        return [Job(program, block.alone(i), cohort) for i, cohort in enumerate(cohorts) if cohort]
 
 
-def _rotated(slots: Mapping[str, Any], turns: int) -> dict[str, Any]:
-    return {
-        name: slot[turns % len(slot) :] + slot[: turns % len(slot)]
-        if isinstance(slot, tuple)
-        else slot
-        for name, slot in slots.items()
-    }
+def _spread(block: Block, cohorts: list[Cohort | None], present: list[Cohort]) -> Cohort:
+    """One cohort for a bucket of several. A coefficient in which they differ becomes a tensor."""
+    places: dict[Cohort | None, int] = {cohort: place for place, cohort in enumerate(present)}
+    chosen = torch.tensor([places.get(cohort, 0) for cohort in cohorts], device="cpu")
+
+    def merged(values: Sequence[Any]) -> Any:
+        if values.count(values[0]) == len(values):
+            return values[0]
+        if isinstance(values[0], Sequence):
+            return tuple(map(merged, zip(*values, strict=True)))
+        each = torch.tensor(values, dtype=block.dtype, device="cpu")[chosen]
+        return block.spread(each.to(block.device, non_blocking=True))
+
+    coefficients = [
+        {name: merged([cohort.coefficients[index][name] for cohort in present]) for name in own}
+        for index, own in enumerate(present[0].coefficients)
+    ]
+    return Cohort(present[0].values, coefficients, spread=True)

@@ -6,8 +6,10 @@ there directly leaves no guards to check at each call, and so nothing that could
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from itertools import cycle
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -20,13 +22,35 @@ from optzero.engine import torch_compat
 from optzero.engine.fused.passes import FusedNode, Tile
 from optzero.engine.fused.scalars import TensorsAsNumbers, hoist_numbers, padded, pin_scalars
 from optzero.engine.stages.stage import each_operand
+from optzero.engine.state.codes import BLOCK, SCALE
 
 
-class Kernel(NamedTuple):
-    """`run(numbers, *tensors)`, and the function that makes its `numbers`."""
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """`run(numbers, *tensors)`, for one tile or for a fixed number of them in turn."""
 
-    prepare: Callable[[list[float]], list[float]]  # From the numbers to `run`'s first argument.
+    prepare: Callable[[list[float]], list[float]]
+    """From a tile's numbers to its part of `run`'s first argument."""
     run: Callable[..., Sequence[Tensor]]
+    idle: Sequence[Sequence[Tensor]]
+    """The tensors of some tiny tiles, which fill the places of a launch that has too few."""
+
+
+@dataclass
+class Arguments:
+    """What `prepare` gave for this step."""
+
+    values: list[float]
+    dtype: torch.dtype
+    device: torch.device
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        return on_device(self.values, self.dtype, self.device)
+
+
+def on_device(values: list[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 # Inductor plans threads and reductions for the size that it traced. A fixed one keeps results
@@ -80,8 +104,8 @@ def tensors_of(
     return [*_leaves([slot for own in slots for slot in own.values()]), *streams.values(), *totals]
 
 
-def kernel_for(fused: Sequence[FusedNode], tile: Tile, last: bool) -> Kernel | None:
-    """The kernel for this pass, or None, after one warning, if there cannot be one."""
+def kernel_for(fused: Sequence[FusedNode], tile: Tile, last: bool, width: int) -> Kernel | None:
+    """The kernel for this pass over `width` tiles. None, after one warning, if there is none."""
     tensors = tensors_of(tile.slots, tile.streams, tile.totals)
     numbers = len(padded(field_numbers(tile.nodes) + step_numbers(tile.coefficients)))
     key = (
@@ -89,40 +113,38 @@ def kernel_for(fused: Sequence[FusedNode], tile: Tile, last: bool) -> Kernel | N
         _shape_of(fused),
         (*map(tuple, tile.slots), tuple(tile.streams)),
         tuple((tensor.dtype, tensor.ndim) for tensor in tensors),
-        (numbers, tile.dtype, last, tile.streams["update"].device, torch.get_num_threads()),
+        tuple(map(len, tile.totals)),
+        (numbers, tile.dtype, last, width, tile.streams["update"].device, torch.get_num_threads()),
     )
     if key not in compiled:
-        compiled[key] = _compile(fused, tile, numbers, last)
+        compiled[key] = _compile(fused, tile, numbers, last, width)
     return compiled[key]
 
 
-def _compile(fused: Sequence[FusedNode], tile: Tile, numbers: int, last: bool) -> Kernel | None:
+def _compile(
+    fused: Sequence[FusedNode], tile: Tile, numbers: int, last: bool, width: int
+) -> Kernel | None:
     """Traces, compiles and tries out a pass that takes this many numbers. Warns if any fails."""
     update = tile.streams["update"]
     device = update.device.type
     if device in _broken_devices:
         return None
 
-    flat = tensors_of(tile.slots, tile.streams, [])
-    # Inductor takes a float64 with no axes for a Python number, so each is passed with one axis.
-    scalars = {index for index, tensor in enumerate(flat) if not tensor.ndim}
+    form = _Form(tile)
 
     def one_pass(packed: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        given = (t[0] if index in scalars else t for index, t in enumerate(tensors))
-        traced = _stand_in(tile, (packed[i] for i in range(numbers)), given)
+        traced = _stand_in(tile, (packed[i] for i in range(numbers)), form.inside(tensors))
         with TensorsAsNumbers(tile.dtype):
             if not last:
                 return (traced.measure(fused),)
             traced.finish(fused)
             return ()
 
-    def samples(count: int, size: int) -> list[Tensor]:
-        return [
-            update.new_ones(count, dtype=tile.dtype),
-            *(tensor.new_ones(size if tensor.ndim else 1) for tensor in flat),
-            # A total has an entry for each quantity; in a bucket, perhaps for each element too.
-            *(total.new_ones([len(total), size][: total.ndim]) for total in tile.totals),
-        ]
+    def samples(count: int, size: int, tiles: int = 1) -> list[Tensor]:
+        # Tensors of one size would be traced as always having the same.
+        each = (form.samples(size + BLOCK * index) for index in range(tiles))
+        tensors = form.outside([tensor for own in each for tensor in own])
+        return [update.new_ones(count * tiles, dtype=tile.dtype), *tensors]
 
     try:
         with warnings.catch_warnings():
@@ -132,10 +154,13 @@ def _compile(fused: Sequence[FusedNode], tile: Tile, numbers: int, last: bool) -
             if device == "cpu":  # On a GPU it would cost a launch, and save nothing.
                 pin_scalars(graph)
             count = len(prepare([1.0] * numbers))
-            graph = torch_compat.trace(graph, samples(count, _TRACED_SIZE))
-            run = torch_compat.compile_graph(graph, exact_casts="rounding" in tile.streams)
-            run(*samples(count, _TRIAL_SIZE))  # A kernel that fails now has touched no real state.
-        return Kernel(prepare, partial(_with_axes, run) if scalars else run)
+            whole = graph if width == 1 else partial(_each_tile, graph, count, width)
+            traced = torch_compat.trace(lambda *a: whole(*a), samples(count, _TRACED_SIZE, width))
+            run = torch_compat.compile_graph(traced, form.narrow, side_by_side=width > 1)
+            # A kernel that fails now has touched no real state.
+            run(*samples(count, _TRIAL_SIZE, width))
+        idle = [form.samples(2 * BLOCK) for _ in range(width - 1)]
+        return Kernel(prepare, partial(_reshaping, form, run) if form.reshapes else run, idle)
     except _Untraceable as error:
         names = ", ".join(label(node) for node in tile.nodes)
         message = (
@@ -153,8 +178,71 @@ def _compile(fused: Sequence[FusedNode], tile: Tile, numbers: int, last: bool) -
     return None
 
 
-def _with_axes(run: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
-    return run(*[tensor if tensor.ndim else tensor[None] for tensor in tensors])
+class _Form:
+    """The shapes of a tile's tensors, and those in which a kernel takes them.
+
+    Inductor takes a float64 with no axes for a Python number, so each scalar gets one axis. Beside
+    codes, the last axis is cut into blocks, so that all sizes follow from the number of scales.
+    """
+
+    def __init__(self, tile: Tile) -> None:
+        named = [*(item for own in tile.slots for item in own.items()), *tile.streams.items()]
+        self._roles: list[str] = []
+        self._like: list[tuple[tuple[int, ...], torch.dtype]] = []  # Leading axes, and dtype.
+        for name, value in named:
+            for tensor in _leaves([value]):
+                role = "scales" if name.endswith(SCALE) else "entries"
+                self._roles.append(role if tensor.ndim else "scalar")
+                self._like.append(((), tensor.dtype))
+        for total in tile.totals:  # An entry for each quantity; in a bucket, perhaps each element.
+            self._roles.append("entries" if total.ndim == 2 else "total")
+            self._like.append(((len(total),), total.dtype))
+        self._device = tile.streams["update"].device
+        self._coded = "scales" in self._roles
+        self.reshapes = self._coded or "scalar" in self._roles
+        self.narrow = any(dtype.itemsize < 4 and dtype != torch.bool for _, dtype in self._like)
+
+    def samples(self, size: int) -> list[Tensor]:
+        size -= size % BLOCK if self._coded else 0
+        ends = {"entries": (size,), "scales": (size // BLOCK,), "scalar": (), "total": ()}
+        return [
+            torch.ones((*front, *ends[role]), dtype=dtype, device=self._device)
+            for role, (front, dtype) in zip(self._roles, self._like, strict=True)
+        ]
+
+    def outside(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The tensors of one or more tiles, as the kernel takes them."""
+        return [
+            tensor[None]
+            if role == "scalar"
+            else tensor.unflatten(-1, (-1, BLOCK))
+            if role == "entries" and self._coded
+            else tensor
+            for tensor, role in zip(tensors, cycle(self._roles), strict=False)
+        ]
+
+    def inside(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+        """Undoes `outside`."""
+        for tensor, role in zip(tensors, self._roles, strict=True):
+            flattens = role == "entries" and self._coded
+            yield tensor[0] if role == "scalar" else tensor.flatten(-2) if flattens else tensor
+
+
+def _reshaping(
+    form: _Form, run: Callable[..., Sequence[Tensor]], numbers: Tensor, *tensors: Tensor
+) -> Sequence[Tensor]:
+    return run(numbers, *form.outside(tensors))
+
+
+def _each_tile(
+    one: fx.GraphModule, count: int, width: int, numbers: Tensor, *tensors: Tensor
+) -> list[Tensor]:
+    size = len(tensors) // width
+    return [
+        result
+        for i in range(width)
+        for result in one(numbers[i * count : (i + 1) * count], *tensors[i * size : (i + 1) * size])
+    ]
 
 
 class _Untraceable(Exception):

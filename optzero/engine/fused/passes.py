@@ -7,6 +7,8 @@ Running again costs less memory traffic than storing the update in between, and 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +18,13 @@ from optzero.core.errors import ConfigError
 from optzero.core.node import Trait, label
 from optzero.core.state import PointwiseState, ProximalState, Reduction, State
 from optzero.engine.stages.stage import each_operand
+from optzero.engine.state import codes, dither, rounding
 from optzero.engine.state.hyperparameters import Site
-from optzero.engine.state.params import Stepped, subtract
+from optzero.engine.state.rounding import ROUNDING, Rounding, Stepped, subtract
 from optzero.engine.torch_compat import write_count
+
+POSITION, SHIFT = "noise position", "noise shift"
+"""The streams whose sum is where a tile's noise starts, if anything is rounded stochastically."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +41,8 @@ class FusedNode:
     state_type: type[PointwiseState | ProximalState] = PointwiseState
     lands: bool = False
     """Whether the update is subtracted ahead of this node, which then gets the new parameters."""
+    called: frozenset[str] = frozenset()
+    """The operands that the node gets as functions."""
 
 
 class Measure(NamedTuple):
@@ -45,11 +53,15 @@ class Measure(NamedTuple):
     tensorwise: bool
 
 
-class _Measured(Exception):
-    """Ends a pass at the first measure whose total is not yet known."""
+Pause = Measure | str
+"""What ends a pass early: a measure, or the call of a chain that runs outside, by its name."""
 
-    def __init__(self, measure: Measure, tensors: Sequence[Tensor]) -> None:
-        self.measure = measure
+
+class _Paused(Exception):
+    """Ends a pass at the first pause whose result is not yet known."""
+
+    def __init__(self, pause: Pause, tensors: Sequence[Tensor]) -> None:
+        self.pause = pause
         self.tensors = tensors
 
 
@@ -72,35 +84,52 @@ class Tile:
     _dry: bool = False
     _measured: int = 0
     _stepped: Stepped | None = None
+    _noise: Tensor | None = None
 
     def finish(self, fused: Sequence[FusedNode]) -> None:
         """The last pass: updates the slots, and writes `out` or subtracts from `param`."""
-        update = self._start(fused)
-        if "out" in self.streams:
-            self.streams["out"].copy_(update)
+        streams = self.streams
+        if SHIFT in streams:
+            start = streams[POSITION] + streams[SHIFT]
+            self._noise = dither.noise(streams["update"].shape[0], start)
+        update, way = self._start(fused), Rounding(streams.get(ROUNDING), self._noise)
+        if "out" in streams:
+            streams["out"].copy_(update)
         elif self._stepped is not None:
-            self._stepped.store(update, self.streams["param"], self.streams.get("rounding"))
+            self._stepped.store(update, streams["param"], way)
         else:
-            subtract(self.streams["param"], update, self.streams.get("rounding"))
+            subtract(streams["param"], update, way)
 
-    def measure(self, fused: Sequence[FusedNode], lengths: Tensor | None = None) -> Tensor:
-        """This tile's partial result of the next measure; with `lengths`, each parameter's."""
-        found = self.next_measure(fused)
+    def measure(
+        self,
+        fused: Sequence[FusedNode],
+        lengths: Tensor | None = None,
+        present: Tensor | None = None,
+    ) -> Tensor:
+        """This tile's partial result of the next measure, or its argument to the next call.
+
+        With `lengths`, each parameter has a result. `present` marks the entries that count.
+        """
+        found = self.next_pause(fused)
         assert found is not None
-        kind = "max" if found.measure.kind == "max" else "sum"
         tensors = [tensor.to(self.dtype) for tensor in found.tensors]
+        if isinstance(found.pause, str):
+            return tensors[0]
+        kind = "max" if found.pause.kind == "max" else "sum"
+        if present is not None:
+            tensors = [part.where(present, -torch.inf if kind == "max" else 0) for part in tensors]
         if lengths is None:
             return torch.stack([getattr(tensor, kind)() for tensor in tensors])
         return torch.stack(
             [torch.segment_reduce(tensor, kind, lengths=lengths, unsafe=True) for tensor in tensors]
         )
 
-    def next_measure(self, fused: Sequence[FusedNode]) -> _Measured | None:
-        """Runs, changing no state, up to the first measure whose total is not known."""
+    def next_pause(self, fused: Sequence[FusedNode]) -> _Paused | None:
+        """Runs, changing no state, up to the first pause whose result is not known."""
         self._dry = True
         try:
             self._start(fused)
-        except _Measured as found:
+        except _Paused as found:
             return found.with_traceback(None)  # Its frames hold the tile's temporaries.
         return None
 
@@ -108,57 +137,89 @@ class Tile:
         self._measured = 0
         streams = self.streams
         if self.narrow:
-            streams = {name: stream.to(self.dtype) for name, stream in streams.items()}
+            inputs = streams.keys() - {ROUNDING, POSITION, SHIFT, "out"}
+            streams = {name: streams[name].to(self.dtype) for name in streams if name in inputs}
         if "grad" not in streams and not self.lazy:  # The update is still the gradient.
             streams = {**streams, "grad": streams["update"]}
-        return self._run(fused, streams["update"], streams)
+        return self._run(fused, streams, streams["update"])
 
     def _run(
-        self, fused: Sequence[FusedNode], update: Tensor, streams: Mapping[str, Tensor]
+        self, fused: Sequence[FusedNode], streams: Mapping[str, Tensor], update: Tensor
     ) -> Tensor:
         for entry in fused:
             if entry.lands and not self.lazy:
-                rounding = self.streams.get("rounding")
-                self._stepped = Stepped.of(self.streams["param"], update, rounding)
+                way = Rounding(self.streams.get(ROUNDING))
+                self._stepped = Stepped.of(self.streams["param"], update, way)
                 update = self._stepped.value
             stored = slots = self.slots[entry.index]
             if self._dry or self.narrow:
-                slots = {name: each_operand(slot, self._working) for name, slot in stored.items()}
+                slots = self._working(stored)
             values = {**streams, **slots, **self.coefficients[entry.index]}
             for name, operand in entry.operands.items():
-                values[name] = self._operand(operand, update, streams)
+                if name in entry.called:
+                    values[name] = partial(self._output, streams, operand)
+                else:
+                    output = partial(self._output, streams, update=update)
+                    values[name] = each_operand(operand, output)
             state = entry.state_type(values, slots, self.lazy, self._reduce)
             node = self.nodes[entry.index]
             result = _tried(node, update, state) if self.lazy else node.apply(update, state)
             if self.narrow and not self._dry:
-                _store(stored, slots)
+                self._store(stored, slots)
             update = result
         return update
 
-    def _operand(self, operand: Any, update: Tensor, streams: Mapping[str, Tensor]) -> Any:
-        def output(one: str | list[FusedNode]) -> Tensor:
-            return streams[one] if isinstance(one, str) else self._run(one, update, streams)
+    def _output(
+        self, streams: Mapping[str, Tensor], operand: str | list[FusedNode], update: Tensor
+    ) -> Tensor:
+        if not isinstance(operand, str):
+            return self._run(operand, streams, update)
+        if operand not in streams:
+            raise _Paused(operand, [update])
+        return streams[operand]
 
-        return each_operand(operand, output)
+    def _working(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The slots in the dtype of the computation; and in a pass that changes nothing, copies."""
 
-    def _working(self, slot: Tensor) -> Tensor:
-        return slot.to(self.dtype if slot.is_floating_point() else slot.dtype, copy=self._dry)
+        def wide(slot: Tensor, scales: Tensor | None) -> Tensor:
+            if scales is not None:
+                return codes.decoded(slot, scales).to(self.dtype)
+            return slot.to(self.dtype if slot.is_floating_point() else slot.dtype, copy=self._dry)
+
+        working: dict[str, Any] = {}
+        for name, slot in stored.items():
+            scales = stored.get(name + codes.SCALE)
+            if isinstance(slot, tuple) and not name.endswith(codes.SCALE):
+                working[name] = tuple(map(wide, slot, scales or repeat(None)))
+            elif not name.endswith(codes.SCALE):
+                working[name] = wide(slot, scales)
+        return working
+
+    def _store(self, stored: Mapping[str, Any], working: Mapping[str, Any]) -> None:
+        """Rounds slots that were widened for the computation back into their storage."""
+
+        def store(slot: Tensor, values: Tensor, scales: Tensor | None) -> None:
+            if scales is not None:
+                for target, new in zip(
+                    (slot, scales), codes.encoded(values, self._noise), strict=True
+                ):
+                    target.copy_(new)
+            elif values is not slot:
+                rounding.store(slot, values, self._noise)
+
+        for name, values in working.items():
+            slot, scales = stored[name], stored.get(name + codes.SCALE)
+            if isinstance(slot, tuple):
+                list(map(store, slot, values, scales or repeat(None)))
+            else:
+                store(slot, values, scales)
 
     def _reduce(self, kind: Reduction, tensors: Sequence[Tensor], tensorwise: bool) -> Any:
         if self._measured == len(self.totals):
-            raise _Measured(Measure(kind, len(tensors), tensorwise), tensors)
+            raise _Paused(Measure(kind, len(tensors), tensorwise), tensors)
         self._measured += 1
         total = self.totals[self._measured - 1]
         return [total[index] for index in range(len(tensors))]
-
-
-def _store(stored: Mapping[str, Any], working: Mapping[str, Any]) -> None:
-    """Copies slots that were widened for the computation back to their storage."""
-    for name, slot in stored.items():
-        ring = isinstance(slot, tuple)
-        for old, new in zip(slot, working[name], strict=True) if ring else [(slot, working[name])]:
-            if new is not old:
-                old.copy_(new)
 
 
 def _tried(node: Any, update: Tensor, state: State) -> Tensor:
@@ -179,16 +240,16 @@ def _tried(node: Any, update: Tensor, state: State) -> Tensor:
 
 
 class Needs(NamedTuple):
-    """Which of `grad`, `param` and `loss` some fused nodes read, and what they measure."""
+    """Which of `grad`, `param` and `loss` some fused nodes read, and where their passes end."""
 
     reads: frozenset[str]
-    measures: tuple[Measure, ...]
+    pauses: tuple[Pause, ...]
 
 
 def try_out(fused: Sequence[FusedNode], tile: Tile) -> Needs:
     """Finds out what the nodes need, by running them on a tile of two dummy elements."""
     reads: set[str] = set()
-    measures: list[Measure] = []
+    pauses: list[Pause] = []
     sample = tile.streams["update"]
 
     def reader(name: str) -> Callable[[], Tensor]:
@@ -199,10 +260,13 @@ def try_out(fused: Sequence[FusedNode], tile: Tile) -> Needs:
         return read
 
     tile.lazy = {name: reader(name) for name in ("grad", "param", "loss")}
-    while found := tile.next_measure(fused):
-        measures.append(found.measure)
-        tile.totals = [*tile.totals, sample.new_ones(found.measure.count)]
+    while found := tile.next_pause(fused):
+        pauses.append(found.pause)
+        if isinstance(found.pause, str):
+            tile.streams = {**tile.streams, found.pause: sample}
+        else:
+            tile.totals = [*tile.totals, sample.new_ones(found.pause.count)]
     if "loss" in reads and not any(node.has(Trait.LOSS) for node in tile.nodes):
         names = ", ".join(label(node) for node in tile.nodes)
         raise ConfigError(f"One of {names} reads the loss, so it must declare Trait.LOSS.")
-    return Needs(frozenset(reads), tuple(measures))
+    return Needs(frozenset(reads), tuple(pauses))

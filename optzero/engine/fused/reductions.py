@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from optzero.engine.distributed import Sharding
-from optzero.engine.fused.buckets import Block
+from optzero.engine.fused.blocks import Block
 from optzero.engine.fused.passes import Measure
 from optzero.engine.stages.stage import grouped
 

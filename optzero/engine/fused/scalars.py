@@ -14,9 +14,12 @@ from torch.overrides import TorchFunctionMode
 
 
 class TensorsAsNumbers(TorchFunctionMode):
-    """Rewrites calls such as `add(x, alpha=a)`, where torch takes no tensor for the number."""
+    """Rewrites calls such as `add(x, alpha=a)`, where torch takes no tensor for the number.
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    `dtype` is that of a pass that is being traced. One that runs eagerly needs no more than this.
+    """
+
+    def __init__(self, dtype: torch.dtype | None) -> None:
         super().__init__()
         self.dtype = dtype
 
@@ -24,7 +27,7 @@ class TensorsAsNumbers(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         args, kwargs = list(args), dict(kwargs or {})
-        if any(isinstance(arg, Tensor) and arg.ndim for arg in args):
+        if self.dtype and any(isinstance(arg, Tensor) and arg.ndim for arg in args):
             # Totals and numbers take the dtype of the computation where they meet the data.
             args = [self._narrowed(arg) for arg in args]
             kwargs = {name: self._narrowed(value) for name, value in kwargs.items()}
@@ -33,11 +36,11 @@ class TensorsAsNumbers(TorchFunctionMode):
             args[1] = args[1] * kwargs.pop("alpha")
         elif name in ("addcmul", "addcdiv") and isinstance(kwargs.get("value"), Tensor):
             args[1] = args[1] * kwargs.pop("value")
-        elif name == "lerp" and isinstance(args[-1], Tensor) and not args[-1].ndim:
+        elif self.dtype and name == "lerp" and isinstance(args[-1], Tensor) and not args[-1].ndim:
             # torch's own formula picks the nearer end, which costs a blend for each element.
             blend = args[0] + (args[1] - args[0]) * args[2]
             return args[0].copy_(blend) if func.__name__.endswith("_") else blend
-        elif name == "sum" and len(args) == 1 and args[0].device.type == "cpu":
+        elif self.dtype and name == "sum" and len(args) == 1 and args[0].device.type == "cpu":
             # In float32, Inductor keeps a long sum accurate by a scheme that is slower still.
             return args[0].double().sum().to(args[0].dtype)
         elif name == "full_like" and isinstance(args[1], Tensor):

@@ -8,23 +8,26 @@ from torch import Tensor
 
 from optzero.core.errors import ConfigError
 from optzero.core.flow import Flow
-from optzero.core.kinds import Pointwise, Proximal
-from optzero.core.node import Chain, Child, Node, Trait, label, map_children, walk
+from optzero.core.kinds import Pointwise, Proximal, shares_a_slot
+from optzero.core.node import Chain, Child, Node, Trait, child_fields, label, map_children, walk
 from optzero.core.slots import Slot
-from optzero.core.space import Tensors
+from optzero.core.space import Tensors, masked
 from optzero.core.state import PointwiseState, ProximalState
 from optzero.engine.fused import inductor
-from optzero.engine.fused.batch import Batch, coefficients_of, stored_as
-from optzero.engine.fused.buckets import Block, Scratch, partition, sizes_for
-from optzero.engine.fused.passes import FusedNode, Needs, Tile, try_out
+from optzero.engine.fused.batch import coefficients_of, stored_as
+from optzero.engine.fused.blocks import Block
+from optzero.engine.fused.jobs import Job
+from optzero.engine.fused.launches import Launcher, ManyAtOnce
+from optzero.engine.fused.layout import Layout, tensor_slots
+from optzero.engine.fused.passes import SHIFT, FusedNode, Measure, Needs, Pause, Tile, try_out
 from optzero.engine.fused.reductions import combine, nothing
+from optzero.engine.fused.scalars import TensorsAsNumbers
 from optzero.engine.stages.stage import Runtime, Stage, added, grouped, runs_as
+from optzero.engine.state import codes
 from optzero.engine.state.hyperparameters import Site
-from optzero.engine.state.params import Param
-from optzero.engine.state.store import Numbers, buffers
-
-ROUNDING = "rounding"
-"""The key of what a low-precision parameter lacks of its exact value."""
+from optzero.engine.state.params import Param, joined
+from optzero.engine.state.rounding import ROUNDING
+from optzero.engine.state.store import Reserved, buffers
 
 
 def fusable(chain: Sequence[Node]) -> bool:
@@ -36,7 +39,8 @@ class FusedStage(Stage):
     """Runs some pointwise nodes in one pass over memory, and one more for each measure.
 
     A `final` one subtracts its result from the parameters instead of passing it on. Only its first
-    node may have operands that cannot be fused. Those run beforehand, as child stages.
+    node may have operands that cannot be fused. Those run as child stages: beforehand, or if
+    the node calls them, between two passes.
 
     Elementwise `Proximal` nodes may end a final stage, and then act between the subtraction and the
     store. In any other they stand alone, and its input is the new parameters.
@@ -49,58 +53,92 @@ class FusedStage(Stage):
         self.final = final
         self.sites: list[Site] = []
         self._outside: dict[str, Stage] = {}
+        self._called: set[str] = set()
         self._lands = False
         self.fused = [self._fuse(site) for site in sites]
+        self._all = joined(params, runtime.store.anchor)
+        for site in filter(lambda site: shares_a_slot(site.node), self.sites):
+            self._couple(site)
         self._slots = [[self._claim(site, param) for site in self.sites] for param in params]
-        self.reads, self.measures = self._needs()
+        self.reads, self._pauses = self._needs()
+        self.measures = [pause for pause in self._pauses if isinstance(pause, Measure)]
         self._tensorwise = any(measure.tensorwise for measure in self.measures)
-        self._active: Sequence[bool] = ()
-        self._batches: list[Batch] = []
-        self._numbers: list[Numbers] = []
+        self._launcher = Launcher() if runtime.buckets else ManyAtOnce()
+        self._layout: Layout | None = None
+        self._spreading: dict[Hashable, bool] = {}
 
     def __call__(self, flow: Flow) -> Flow:
         active = [update is not None for update in flow.updates]
         if not any(active):
             return flow.stopped()
-        if active != self._active or any(map(Numbers.stale, self._numbers)):
-            self._lay_out(active)
+        layout = self._layout = self._layout or self._lay_out()
         sources = self._sources(flow)
         loss = flow.objective.loss if "loss" in self.reads else None
-        for batch in self._batches:
-            batch.begin(self.runtime.hyperparameters)
-        work = [(batch, block) for batch in self._batches for block in batch.blocks]
-        totals: list[list[Tensor]] = [[] for _ in work]
-
-        for measure in self.measures:
-            partials = []
-            for (batch, block), known in zip(work, totals, strict=True):
-                lengths = block.lengths if measure.tensorwise and len(block.members) > 1 else None
-                if block.size:
-                    streams = self._streams(block, sources, loss, last=False)
-                    given = self._spread(block, known)
-                    partials.append(
-                        batch.run(block, streams, given, self.runtime.compiled, False, lengths)
-                    )
-                else:
-                    partials.append([nothing(measure, block)])
-            found = combine(measure, [block for _, block in work], partials)
-            for known, total in zip(totals, found, strict=True):
-                known.append(total)
+        settings, some = self.runtime.hyperparameters, None if all(active) else active
+        jobs = [job for batch in layout.batches for job in batch.begin(settings, some)]
+        for shared in layout.shared.values():
+            shared.before.copy_(shared.stored)
+        totals: list[list[Tensor]] = [[] for _ in jobs]
+        for pause in self._pauses:
+            self._run_to(pause, flow, jobs, totals, sources, loss)
 
         outputs: list[Tensor | None] = [None] * len(self.params)
-        for (batch, block), known in zip(work, totals, strict=True):
+        running: list[tuple[Job, dict[str, Tensor]]] = []
+        for job, known in zip(jobs, totals, strict=True):
+            block = job.block
             streams = self._streams(block, sources, loss, last=True)
             if block.size:
-                given = self._spread(block, known) if self._tensorwise else known
-                batch.run(block, streams, given, self.runtime.compiled, True)
-            if self.final:
-                block.scatter(streams["param"], flow.objective.params)
-            else:
+                job.run(streams, known if not self._tensorwise else _spread(block, known), None)
+                running.append((job, streams))
+            if not self.final:
                 for index, output in zip(block.members, block.shaped(streams["out"]), strict=True):
-                    outputs[index] = output
-        for batch in self._batches:
+                    outputs[index] = output if active[index] else None
+            if self.runtime.buckets:  # The next bucket takes over the same buffers.
+                self._complete(running, flow)
+        self._complete(running, flow)
+        for batch in layout.batches:
             batch.end()
         return flow.with_updates(outputs)
+
+    def _run_to(
+        self,
+        pause: Pause,
+        flow: Flow,
+        jobs: Sequence[Job],
+        totals: Sequence[list[Tensor]],
+        sources: dict[str, Tensors],
+        loss: Tensor | None,
+    ) -> None:
+        """Runs a pass that ends early, and adds what it waits for to `totals` or `sources`."""
+        results, blocks = [], [job.block for job in jobs]
+        for job, block, known in zip(jobs, blocks, totals, strict=True):
+            streams = self._streams(block, sources, loss, last=False)
+            found = job.run(streams, _spread(block, known), pause) if block.size else []
+            if isinstance(pause, str):  # A copy, since it may be a bucket's buffer.
+                found = block.shaped(torch.cat(found or [streams["update"].to(block.dtype)]))
+            results.append(
+                found if block.size or isinstance(pause, str) else [nothing(pause, block)]
+            )
+        self._launcher.flush()
+        if isinstance(pause, Measure):
+            for known, total in zip(totals, combine(pause, blocks, results), strict=True):
+                known.append(total)
+            return
+        given: list[Tensor | None] = [None] * len(self.params)
+        for block, parts in zip(blocks, results, strict=True):
+            for index, part in zip(block.members, parts, strict=True):
+                given[index] = part
+        inner = flow.with_updates(masked(given, flow.active))
+        sources[pause] = self.space.filled(self._outside[pause](inner).updates)
+
+    def _complete(self, running: list[tuple[Job, dict[str, Tensor]]], flow: Flow) -> None:
+        """Waits for the last pass of some jobs, stores their results, and empties the list."""
+        self._launcher.flush()
+        for job, streams in running:
+            job.finish()
+            if self.final:
+                job.block.scatter(streams["param"], flow.objective.params)
+        running.clear()
 
     def to_evaluation(self) -> Tensors:
         parts = [stage.to_evaluation() for stage in self._outside.values()]
@@ -114,9 +152,9 @@ class FusedStage(Stage):
         values: dict[str, Any] = {}
         for name, slot in buffers(self._slots[member][entry]):
             key = site.key(name)
-            values[name] = (
-                store.number(param, key) if slot.host else store.get(param, key).to(param.dtype)
-            )
+            holder = self._all if slot.shared else param
+            reserved = Reserved(holder, holder.prefix + key, slot)
+            values[name] = store.number(param, key) if slot.host else store.opened(reserved)[0]
         node: Any = self.runtime.hyperparameters.node(site, param.groups)
         offset: Tensor = node.to_evaluation(_state_type(node)(values))
         return offset
@@ -133,12 +171,36 @@ class FusedStage(Stage):
             name = f"operand {len(self._outside)}"
             self._outside[name] = runtime.bind(runtime, chain, self.params, at, site.in_solver)
             self.children.append(self._outside[name])
+            self._called |= {name} if marker.called else set()
             return name
 
         lands = self.final and isinstance(site.node, Proximal) and not self._lands
         self._lands |= lands
         operands = map_children(site.node, operand)
-        return FusedNode(index, site, operands, _state_type(site.node), lands)
+        called = frozenset(n for n, kind in child_fields(type(site.node)).items() if kind.called)
+        return FusedNode(index, site, operands, _state_type(site.node), lands, called)
+
+    def _couple(self, site: Site) -> None:
+        """Has the groups agree on a node with a shared slot, as on one that sees them as a vector.
+
+        Checkpoints of format 1 hold all the state of such a node in that form.
+        """
+        settings = self.runtime.hyperparameters
+        node = settings.node(site, self._all.groups)
+        if node.has(Trait.USES_LR):
+            settings.lr(site, self._all.groups)
+        own = {name: slot for name, slot in node.declare(()).items() if not slot.shared}
+        for name in (*own, "step"):
+            self.runtime.store.divide_vector(self.params, site.key(name))
+
+    def _keep(self, param: Param, key: str, slot: Slot, whole: bool) -> None:
+        store = self.runtime.store
+        if codes.takes(param, slot):
+            store.reserve_codes(param, key, slot)
+        elif not slot.shared:
+            store.reserve(param, key, slot)
+        elif param is self.params[0]:
+            store.reserve(self._all, key, slot)
 
     def _claim(self, site: Site, param: Param) -> dict[str, Slot]:
         node: Any = type(site.node)
@@ -162,14 +224,14 @@ class FusedStage(Stage):
             key = tuple(map(inductor.constants, nodes))
             if key not in tried:
                 tried[key] = try_out(self.fused, self._sample(nodes, self._slots[members[0]]))
-        measures = {needs.measures for needs in tried.values()}
-        if len(measures) > 1:
+        pauses = {needs.pauses for needs in tried.values()}
+        if len(pauses) > 1:
             names = ", ".join(label(site.node) for site in self.sites)
             raise ConfigError(
                 f"The groups make [{names}] measure different things. Give them the same kind of "
                 "norm, or route them apart with Split."
             )
-        return Needs(frozenset().union(*(needs.reads for needs in tried.values())), measures.pop())
+        return Needs(frozenset().union(*(needs.reads for needs in tried.values())), pauses.pop())
 
     def _sample(self, nodes: Sequence[Node], declared: Sequence[dict[str, Slot]]) -> Tile:
         """A tile of dummy values, on which to try the nodes out."""
@@ -181,66 +243,46 @@ class FusedStage(Stage):
             lr = 1.0 if node.has(Trait.USES_LR) else None
             coefficients.append(coefficients_of(node, numbers, lr, stored_as(node, self.params[0])))
             slots.append(
-                _tensor_slots(
+                tensor_slots(
                     own,
                     lambda _, slot: (sample if slot.shape is None else sample[0]).to(slot.dtype),
                 )
             )
-        streams = dict.fromkeys(["update", *self._outside], sample)
+        streams = dict.fromkeys(["update", *self._outside.keys() - self._called], sample)
         return Tile(nodes, coefficients, slots, streams, [], sample.dtype, narrow=False)
 
-    def _lay_out(self, active: Sequence[bool]) -> None:
-        """Divides the parameters that have gradients into batches and blocks.
+    def _spreads(self, nodes: Sequence[Node]) -> bool:
+        """Whether the nodes can take coefficients that have an entry for each element."""
+        key = tuple(map(inductor.constants, nodes))
+        if key not in self._spreading:
+            tile = self._sample(nodes, self._slots[0])
+            like = tile.streams["update"]
 
-        The division depends on the present state alone, so a resumed run rounds as an unbroken one
-        does.
-        """
+            def each(value: Any) -> Any:
+                many = isinstance(value, Sequence)
+                return tuple(map(each, value)) if many else torch.full_like(like, value)
 
-        def likeness(index: int) -> Hashable:
-            param = self.params[index]
-            pairs = zip(self.sites, self._slots[index], strict=True)
-            counts = tuple(self.host_numbers(site, param, slots) for site, slots in pairs)
-            return param.groups, param.info.tensor.dtype, param.device, param.sharding, counts
+            try:
+                tile.coefficients = [
+                    {n: each(v) for n, v in own.items()} for own in tile.coefficients
+                ]
+                with TensorsAsNumbers(None):
+                    try_out(self.fused, tile)
+                self._spreading[key] = True
+            except (RuntimeError, TypeError, ValueError):  # A node has used one as a Python number.
+                self._spreading[key] = False
+        return self._spreading[key]
 
-        self._batches = []
-        for index, was_active in enumerate(self._active):
-            if was_active and not active[index]:
-                self._batch([index], Scratch(0))  # So that it keeps no old bucket alive.
-        members = [index for index, is_active in enumerate(active) if is_active]
-        sizes = [sizes_for(self.params[index].device).bucket for index in members]
-        scratch = Scratch(min(max(sizes), self.space.size))
-        self._batches = [self._batch(alike, scratch) for alike in grouped(members, likeness)]
-        self._numbers = [own for batch in self._batches for own in batch.numbers if own.values]
-        self._active = active
-
-    def _batch(self, members: list[int], scratch: Scratch) -> Batch:
-        params = [self.params[index] for index in members]
-        pairs = list(zip(self.sites, self._slots[members[0]], strict=True))
-        numbers = [self.numbers(site, params, slots) for site, slots in pairs]
-        blocks = [self._block(block, scratch) for block in partition(members, self.params)]
-        return Batch(self.fused, self.sites, params[0], numbers, blocks)
-
-    def _block(self, members: list[int], scratch: Scratch) -> Block:
-        store, params = self.runtime.store, [self.params[index] for index in members]
-        slots = [
-            _tensor_slots(own, lambda name, _, site=site: store.pack(params, site.key(name)))
-            for site, own in zip(self.sites, self._slots[members[0]], strict=True)
-        ]
-        scalars = [
-            (index, name)
-            for index, own in enumerate(self._slots[members[0]])
-            for name, slot in own.items()
-            if slot.shape == () and not slot.host
-        ]
-        rounds = self.final and (id(params[0].owner), ROUNDING) in store.reserved
-        rounding = store.pack(params, ROUNDING) if rounds else None
-        return Block(members, params, slots, scalars, rounding, scratch)
+    def _lay_out(self) -> Layout:
+        launcher = self._launcher if self.runtime.compiled else None
+        return Layout(self, self.fused, self._slots, self.final, launcher, self._spreads)
 
     def _sources(self, flow: Flow) -> dict[str, Tensors]:
         """The inputs of the passes by name, each with one tensor for each parameter."""
         sources = {"update": flow.updates}
         for name, stage in self._outside.items():
-            sources[name] = self.space.filled(stage(flow).updates)
+            if name not in self._called:
+                sources[name] = self.space.filled(stage(flow).updates)
         if "grad" in self.reads and flow.rewritten is not None:
             sources["grad"] = self.space.filled(flow.objective.grads)
         if self.final or "param" in self.reads:
@@ -260,31 +302,17 @@ class FusedStage(Stage):
             streams["loss"] = loss.to(block.device, block.dtype)
         if last and not self.final:
             streams["out"] = torch.empty(block.size, dtype=block.dtype, device=block.device)
-        if (last or self._lands) and block.rounding is not None:
-            streams["rounding"] = block.rounding
+        if (last or self._lands) and block.kept.rounding is not None:
+            streams[ROUNDING] = block.kept.rounding
+        if last and block.kept.starts and (dither := self.runtime.store.dither):
+            streams[SHIFT] = dither.shift(block.device)
         return streams
 
-    @staticmethod
-    def _spread(block: Block, totals: list[Tensor]) -> list[Tensor]:
-        """Expands a bucket's totals for each parameter to one for each element."""
-        return [
-            total.repeat_interleave(block.lengths, dim=1, output_size=block.size)
-            if total.ndim == 2
-            else total
-            for total in totals
-        ]
+
+def _spread(block: Block, totals: list[Tensor]) -> list[Tensor]:
+    """Expands a bucket's totals for each parameter to one for each element."""
+    return [block.spread(total) if total.ndim == 2 else total for total in totals]
 
 
 def _state_type(node: Node) -> type[PointwiseState | ProximalState]:
     return ProximalState if isinstance(node, Proximal) else PointwiseState
-
-
-def _tensor_slots(slots: dict[str, Slot], get: Any) -> dict[str, Any]:
-    """`get(name, slot)` for each buffer, with those of a ring in a tuple."""
-    return {
-        name: tuple(get(part, slot) for part, _ in buffers({name: slot}))
-        if slot.length
-        else get(name, slot)
-        for name, slot in slots.items()
-        if not slot.host
-    }

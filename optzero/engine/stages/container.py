@@ -1,6 +1,6 @@
 """The stage for a node that decides which child chains run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from optzero.core.space import Tensors
 from optzero.core.state import ContainerState
 from optzero.engine.stages.stage import NodeStage, Runtime, Stage, added, grouped
 from optzero.engine.stages.subsets import Subset
+from optzero.engine.state.codes import SCALE
 from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.params import SHARED, Param, joined
 from optzero.engine.state.store import STEP
@@ -50,9 +51,16 @@ class ContainerStage(NodeStage):
         values["report"] = partial(self.runtime.run_info.report, label(node))
         for name in self._lists:
             values[name] = [store.get(param, self.site.key(name)) for param in self.params]
-        values |= {"restart": self._restart, "buffers": self._buffers, "dot": self._dot}
+        stores: list[Callable[[], None]] = []
+        values |= {
+            "restart": self._restart,
+            "buffers": partial(self._buffers, stores),
+            "dot": self._dot,
+        }
         lazy = self.common_inputs(node, self._shared, values["step"])
         result: Flow = node.run(flow, ContainerState(values, self._names, lazy))
+        for store_buffer in stores:
+            store_buffer()
         # A step that a guard refuses leaves no trace, not even in its count.
         values["step"] -= node.has(Trait.GUARDS) and not any(result.active)
         self._numbers.commit(values)
@@ -83,13 +91,20 @@ class ContainerStage(NodeStage):
             if id(reserved.param.owner) in moving or reserved.key.startswith(SHARED):
                 self.runtime.store.reset(reserved)
 
-    def _buffers(self) -> list[list[Tensor]]:
-        """For each parameter, those slots of the child chains that have its shape."""
+    def _buffers(self, stores: list[Callable[[], None]]) -> list[list[Tensor]]:
+        """For each parameter, those slots of the child chains that have its shape.
+
+        Those in 8 bits are decoded, and the calls that store them again are added to `stores`.
+        """
         found: dict[tuple[int, str], list[Tensor]] = {}
         for reserved in self._inner_slots:
-            if reserved.slot.shape is None:
+            if reserved.slot.shape is None and not reserved.key.endswith(SCALE):
                 own = found.setdefault((id(reserved.param.owner), reserved.param.prefix), [])
-                own.append(self.runtime.store.tensor(reserved))
+                values = self.runtime.store.tensor(reserved)
+                if reserved.param.eight_bit and values.dtype is torch.int8:
+                    values, store = self.runtime.store.opened(reserved)
+                    stores.append(store)
+                own.append(values)
         return [found.get((id(param.owner), param.prefix), []) for param in self.params]
 
     def _dot(self, first: Tensors, second: Tensors) -> float:

@@ -18,8 +18,8 @@ from optzero.core.state import PerTensorState, Reduction, State, reduce_whole
 from optzero.engine.distributed import Ranks
 from optzero.engine.stages.stage import NodeStage, Runtime, asked, chunked, each_operand, grouped
 from optzero.engine.state.hyperparameters import Site
+from optzero.engine.state.numbers import Numbers
 from optzero.engine.state.params import Param
-from optzero.engine.state.store import Numbers, widened
 from optzero.linalg import as_matrices
 
 # Stacking saves calls but copies its inputs, which on a CPU pays only for small tensors.
@@ -83,7 +83,7 @@ class PerTensorStage(NodeStage):
         node: Any = self.runtime.hyperparameters.node(self.site, first.groups)
         take = partial(self._take, stack)
         update = take(flow.updates)
-        values, store_slots = widened(stack.slots, first.dtype)
+        values, store_slots = self.runtime.store.widened(stack.slots, first)
         values |= stack.numbers.next()
         lazy: dict[str, Callable[[], Any]] = {
             **self.common_inputs(node, first, values["step"]),

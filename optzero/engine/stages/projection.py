@@ -16,8 +16,9 @@ from optzero.core.state import ProjectionState
 from optzero.engine.stages.stage import NodeStage, Runtime, asked
 from optzero.engine.stages.subspace import Map, Subspace, hidden
 from optzero.engine.state.hyperparameters import Site
+from optzero.engine.state.numbers import Numbers
 from optzero.engine.state.params import Param
-from optzero.engine.state.store import Numbers, Reserved, widened
+from optzero.engine.state.store import Reserved
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class ProjectionStage(NodeStage):
 
     def _open(self, unit: _Unit, flow: Flow | None) -> tuple[ProjectionState, Callable[[], None]]:
         """The node's state for one unit, and the function that saves it afterwards."""
-        values, store_slots = widened(unit.slots, unit.subject.dtype)
+        values, store_slots = self.runtime.store.widened(unit.slots, unit.subject)
         values |= unit.numbers.next()
         names = values.keys() - {"step"}
         values["shapes"] = [member.shape for member in unit.space.members]
@@ -135,10 +136,9 @@ class ProjectionStage(NodeStage):
             own = self._carried.get(
                 (id(unit.subject.owner), self._images[unit.images][0].prefix), []
             )
-            slots = {r.key: self.runtime.store.tensor(r) for r in own if r.slot.on_turn == on_turn}
-            wide, store = widened(slots, unit.subject.dtype)
-            stores.append(store)
-            return list(wide.values())
+            opened = [self.runtime.store.opened(r) for r in own if r.slot.on_turn == on_turn]
+            stores.extend(store for _, store in opened)
+            return [values for values, _ in opened]
 
         if self._turns:
             lazy |= {

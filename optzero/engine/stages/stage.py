@@ -19,8 +19,9 @@ from optzero.engine.distributed import Ranks
 from optzero.engine.monitor import Monitor
 from optzero.engine.run_info import RunInfo
 from optzero.engine.state.hyperparameters import Hyperparameters, Site
+from optzero.engine.state.numbers import Numbers
 from optzero.engine.state.params import Param, joined
-from optzero.engine.state.store import STEP, Numbers, Store, buffers
+from optzero.engine.state.store import STEP, Store, buffers
 
 T = TypeVar("T")
 
@@ -41,6 +42,8 @@ class Runtime:
     seed: int
     compiled: bool
     monitor: Monitor | None
+    buckets: bool = field(default=True, kw_only=True)
+    """Whether fused stages copy small tensors together, or read every tensor where it is."""
     lr_paths: set[str] = field(default_factory=set, kw_only=True)
     """The paths of the nodes bound so far that apply `lr`."""
 
@@ -91,8 +94,11 @@ class Stage:
         if counted or any(slot.length for slot in slots.values()):
             slots["step"] = STEP
         for name, slot in buffers(slots):
-            self.runtime.store.reserve(param, site.key(name), slot, whole)
+            self._keep(param, site.key(name), slot, whole)
         return slots
+
+    def _keep(self, param: Param, key: str, slot: Slot, whole: bool) -> None:
+        self.runtime.store.reserve(param, key, slot, whole)
 
     def numbers(self, site: Site, params: Sequence[Param], slots: Mapping[str, Slot]) -> Numbers:
         """The node's slots that are kept on the host, for parameters that have the same values."""

@@ -16,7 +16,6 @@ from optzero.engine.stages.solver import Solver
 from optzero.engine.stages.stage import NodeStage, Runtime, each_operand
 from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.params import Param
-from optzero.engine.state.store import widened
 
 
 class VectorStage(NodeStage):
@@ -88,7 +87,7 @@ class VectorStage(NodeStage):
         """
         node = self.runtime.hyperparameters.node(self.site, self.vector.groups)
         objective = flow.objective
-        values, store_slots = widened(self._slots, self.vector.dtype)
+        values, store_slots = self.runtime.store.widened(self._slots, self.vector)
         if stacked:
             values = {name: slot[None] for name, slot in values.items()}
         values |= {

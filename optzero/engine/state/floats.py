@@ -35,6 +35,13 @@ def read(entries: Mapping[str, Any], key: str) -> Any:
     return value if bits is None else decode(value, bits.tolist())
 
 
+def write(rounded: Tensor, bits: Tensor, value: float) -> None:
+    """Gives one value to the tensors of any number of parameters."""
+    low, both = encode(value)
+    rounded.fill_(low)
+    bits.view(-1, 2).copy_(bits.new_tensor(both))
+
+
 def as_saved(entries: Mapping[str, Any]) -> dict[str, Any]:
     """One parameter's state as checkpoints have it: each float as one float64 tensor."""
     saved = {key: value for key, value in entries.items() if not key.endswith(BITS)}

@@ -88,6 +88,7 @@ class Hyperparameters:
 
     def __init__(self, chain: Chain, groups: Sequence[GroupSettings], total: int | None) -> None:
         self.version = 0
+        self.coming_step = 1
         self.reshaped = False  # Whether a word has given a node other slots, as `momentum` can.
         self.rates: list[float] = []
         """Each group's `lr`, with its scale and its schedule."""
@@ -108,6 +109,7 @@ class Hyperparameters:
 
     def seek(self, step: int) -> None:
         """Moves the schedules to a step, counted from 1. The next `read` has the new rates."""
+        self.coming_step = step
         if not self.adjusts or step == self._step or self.lacks_total:
             return
         for index, own in enumerate(self._groups):

@@ -3,19 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from optzero.core.selector import ParamInfo
+from optzero.core.slots import Slot
 from optzero.engine.distributed import Sharding, local, sharding_of
 
 SHARED = "shared."
 """Starts the keys of state that belongs to no one parameter."""
-
-LOW_PRECISION = (torch.float16, torch.bfloat16)
-_BELOW_A_TIE = 1 - 2**-8
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +36,8 @@ class Param:
     prefix: str = ""
     """What the keys of those slots start with."""
     sharding: Sharding | None = None
+    eight_bit: bool = False
+    """Whether pointwise nodes keep its slots in 8 bits. `state_dtype` is then that of the rest."""
 
     @classmethod
     def real(
@@ -47,6 +46,8 @@ class Param:
         """The record of one of the optimizer's own parameters."""
         tensor = info.tensor
         wide = torch.promote_types(tensor.dtype.to_real(), torch.float32)
+        eight_bit = state_dtype is torch.int8
+        state_dtype = torch.bfloat16 if eight_bit else state_dtype
         return cls(
             info=info,
             name=info.names[0] if info.names else f"parameter {index}",
@@ -58,6 +59,7 @@ class Param:
             groups=(group,),
             owner=tensor,
             sharding=sharding_of(tensor),
+            eight_bit=eight_bit,
         )
 
     @property
@@ -68,6 +70,19 @@ class Param:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def holds_whole_rows(self) -> bool:
+        """Whether only its first axis is divided among ranks, if any is."""
+        placements = self.sharding.placements if self.sharding else ()
+        return all(place.is_replicate() or getattr(place, "dim", None) == 0 for place in placements)
+
+    def dtype_of(self, slot: Slot) -> torch.dtype:
+        """The dtype in which a slot is stored, unless it is in codes."""
+        if slot.dtype or slot.shape is not None or slot.exact:
+            return slot.dtype or self.dtype
+        like_weights = self.eight_bit and slot.holds_position and self.owner.dtype.itemsize > 2
+        return self.dtype if like_weights else self.state_dtype
 
     def image(self, shape: tuple[int, ...], prefix: str) -> "Param":
         """The record of a projection of this tensor. `prefix` sets its keys apart."""
@@ -97,60 +112,3 @@ def joined(params: Sequence[Param], anchor: Tensor) -> Param:
         owner=anchor,
         prefix=SHARED,
     )
-
-
-def subtract(param: Tensor, update: Tensor, rounding: Tensor | None) -> None:
-    """`param -= update`, in place.
-
-    For a 16-bit parameter, `rounding` holds what earlier steps lost to rounding. It is added back,
-    and replaced by what this step loses.
-    """
-    if rounding is None:
-        param.sub_(update)
-        return
-    before = param.to(update.dtype)
-    # The error of rounding to this weight is at most half the gap to its neighbour. A larger one
-    # is left from a value that has since been overwritten. Nothing else shows a write to `.data`.
-    belongs = _rounded(before + rounding.to(update.dtype) * _BELOW_A_TIE, param.dtype) == param
-    change = rounding.where(belongs, 0) - update
-    # An error of exactly half the gap would otherwise round the weight away, with no update at all.
-    after = param.where(update == 0, _rounded(before + change, param.dtype))
-    # An infinite entry, as in a mask, has no rounding error, and a NaN must not outlast its cause.
-    rounding.copy_((change - (after.to(update.dtype) - before)).nan_to_num_(0, 0, 0))
-    param.copy_(after)
-
-
-class Stepped(NamedTuple):
-    """What `subtract` would leave in a parameter and in its rounding error, not yet stored."""
-
-    value: Tensor
-    """Their sum, in the update's dtype."""
-    param: Tensor
-    rounding: Tensor | None
-
-    @classmethod
-    def of(cls, param: Tensor, update: Tensor, rounding: Tensor | None) -> "Stepped":
-        if rounding is None:
-            value = param - update
-            return cls(value, value, None)
-        param, rounding = param.clone(), rounding.clone()
-        subtract(param, update, rounding)
-        return cls(param.to(update.dtype) + rounding.to(update.dtype), param, rounding)
-
-    def store(self, value: Tensor, param: Tensor, rounding: Tensor | None) -> None:
-        """Writes `value`. Where it is still `self.value`, the result is that of `subtract`."""
-        if rounding is None or self.rounding is None:
-            param.copy_(value)
-            return
-        unchanged, narrow = value == self.value, _rounded(value, param.dtype)
-        lost = (value - narrow.to(value.dtype)).nan_to_num_(0, 0, 0)
-        rounding.copy_(self.rounding.where(unchanged, lost))
-        param.copy_(self.param.where(unchanged, narrow))
-
-
-def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
-    narrow = values.to(dtype)
-    if type(narrow) is Tensor:
-        return narrow
-    # It is being traced. A compiler may skip a cast down and up again, unless its bits are read.
-    return narrow.view(torch.int16).clamp(min=-(2**15)).view(dtype)

@@ -1,7 +1,9 @@
 """The optimizer's `state`: plain tensors of fixed shape, under the real parameters."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -10,13 +12,14 @@ from torch import Tensor
 
 from optzero.core.errors import StateWarning, warn
 from optzero.core.slots import Slot
-from optzero.engine.distributed import local
-from optzero.engine.state import floats
+from optzero.engine.distributed import local, sharding_of
+from optzero.engine.state import codes, floats, rounding
+from optzero.engine.state.dither import Dither
 from optzero.engine.state.params import SHARED, Param
+from optzero.engine.state.rounding import LOW_PRECISION, ROUNDING, Rounding
 from optzero.engine.torch_compat import write_count
 
 Saved = MutableMapping[Tensor, dict[str, Any]]
-Number = bool | int | float
 
 STEP = Slot(0, (), torch.int32, host=True)
 MISSING = "is missing"
@@ -46,8 +49,12 @@ class Store:
     that was added.
     """
 
-    def __init__(self, state: Saved, anchor: Tensor, former: "Store | None") -> None:
+    def __init__(
+        self, state: Saved, anchor: Tensor, former: "Store | None", dither: Dither | None
+    ) -> None:
         self.state = state
+        self.dither = dither
+        """The source of noise, if anything is rounded stochastically."""
         self.anchor = anchor
         """The parameter under which state is kept that belongs to no one parameter."""
         self.reserved: dict[tuple[int, str], tuple[Param, Slot]] = {}
@@ -73,9 +80,11 @@ class Store:
         like_param = slot.shape is None
         shape = param.whole_shape if slot.shape is None else slot.shape
         sharding = param.sharding if like_param and not whole else None
-        dtype = slot.dtype or (param.state_dtype if like_param and not slot.exact else param.dtype)
+        dtype = param.dtype_of(slot)
         device = torch.device("cpu") if slot.host else param.device
         key = param.prefix + key
+        if dtype is not torch.int8:
+            _decode(self.state[param.owner], key)
         found = self.state[param.owner].get(key)
         if isinstance(found, Tensor) and found.is_meta and device.type != "meta":
             found = None  # The model was built on `meta`, and has only now been given memory.
@@ -94,6 +103,31 @@ class Store:
             slot.start(tensor)
         self.state[param.owner][key] = sharding.wrap(tensor, shape) if sharding else tensor
         self.reserved[id(param.owner), key] = param, slot
+
+    def reserve_codes(self, param: Param, key: str, slot: Slot) -> None:
+        """Reserves a slot that is kept in 8 bits, and its scales. Floats there are encoded."""
+        entries, record = self.state[param.owner], codes.scale_record(param)
+        found, values = entries.get(param.prefix + key), None
+        if isinstance(found, Tensor) and found.is_floating_point() and not found.is_meta:
+            self.reserve(param, key, replace(slot, dtype=torch.float32))
+            values = local(entries.pop(param.prefix + key))
+        gaps, (own, scale) = len(self.gaps), codes.as_slots(slot)
+        self.reserve(param, key, own)
+        self.reserve(record, key + codes.SCALE, scale)
+        if values is not None:
+            del self.gaps[gaps:]
+            codes.write(self.get(param, key), self.get(record, key + codes.SCALE), values, None)
+
+    def divide_vector(self, params: Sequence[Param], key: str) -> None:
+        """Gives each parameter its part of a slot that was saved for all of them as one vector."""
+        whole = self.state[self.anchor].get(SHARED + key)
+        sizes = [math.prod(param.whole_shape) for param in params] if whole is not None else []
+        if isinstance(whole, Tensor) and whole.shape in ((), (sum(sizes),)):
+            del self.state[self.anchor][SHARED + key]
+            parts = whole.split_with_sizes(sizes) if whole.ndim else [whole] * len(params)
+            for param, part in zip(params, parts, strict=True):
+                shape = param.whole_shape if whole.ndim else ()
+                self.state[param.owner][param.prefix + key] = part.reshape(shape).clone()
 
     def _reserve_float(self, param: Param, key: str, slot: Slot, adopt: bool) -> None:
         entries = self.state[param.owner]
@@ -114,6 +148,47 @@ class Store:
     def get(self, param: Param, key: str) -> Tensor:
         """This rank's part of a reserved slot."""
         return local(self.state[param.owner][param.prefix + key])
+
+    def rounding(self, param: Param, like: Tensor) -> Rounding:
+        """How this step's values get into a real parameter, whose part here is `like`."""
+        if (id(param.owner), ROUNDING) in self.reserved:
+            return Rounding(error=self.get(param, ROUNDING))
+        return Rounding(noise=self._noise(param, like) if like.dtype in LOW_PRECISION else None)
+
+    def widened(
+        self, slots: Mapping[str, Tensor], param: Param
+    ) -> tuple[dict[str, Any], Callable[[], None]]:
+        """Slots in the dtype in which a node computes, and the call that stores them again."""
+        wide = {
+            name: slot.to(param.dtype)
+            for name, slot in slots.items()
+            if slot.is_floating_point() and slot.dtype.itemsize < param.dtype.itemsize
+        }
+
+        def store() -> None:
+            for name, values in wide.items():
+                rounding.store(slots[name], values, self._noise(param, values))
+
+        return {**slots, **wide}, store
+
+    def opened(self, reserved: Reserved) -> tuple[Tensor, Callable[[], None]]:
+        """A slot's values, however they are kept, and the call that stores any change to them."""
+        stored, param = self.tensor(reserved), reserved.param
+        if reserved.key + codes.SCALE not in self.state[param.owner]:
+            wide, store = self.widened({"": stored}, param)
+            values = wide[""]
+        else:
+            scales = local(self.state[param.owner][reserved.key + codes.SCALE])
+            values = codes.read(stored, scales).to(param.dtype)
+
+            def store() -> None:
+                codes.write(stored, scales, values, self._noise(param, values))
+
+        writes = write_count(values)
+        return values, lambda: store() if write_count(values) != writes else None
+
+    def _noise(self, param: Param, like: Tensor) -> Tensor | None:
+        return self.dither.noise_for(param, like) if self.dither else None
 
     def pack(self, params: Sequence[Param], key: str) -> Tensor:
         """Moves one slot of many parameters into one flat buffer, of which they become views."""
@@ -153,7 +228,7 @@ class Store:
         """Sets one slot back to its initial value."""
         entries, key, slot = self.state[reserved.param.owner], reserved.key, reserved.slot
         if key + floats.BITS in entries:
-            _write_float(entries[key], entries[key + floats.BITS], slot.fill)
+            floats.write(entries[key], entries[key + floats.BITS], slot.fill)
         else:
             slot.start(local(entries[key]))
 
@@ -188,76 +263,13 @@ class Store:
         return list(map(id, self._entries())), list(map(Tensor.data_ptr, self._tensors))
 
 
-class Numbers:
-    """One node's step count and `number` slots, for parameters that have the same values.
-
-    They are mirrored in Python, so that a step reads no tensor.
-    """
-
-    def __init__(self, store: Store, params: Sequence[Param], keys: Mapping[str, str]) -> None:
-        self._tensors = {name: store.pack(params, key) for name, key in keys.items()}
-        self._bits = {
-            name: store.pack(params, key + floats.BITS)
-            for name, key in keys.items()
-            if self._tensors[name].dtype is torch.float32
-        }
-        self._watched = [*self._tensors.values(), *self._bits.values()]
-        self._read()
-
-    def _read(self) -> None:
-        self.values: dict[str, Number] = {n: t.tolist()[0] for n, t in self._tensors.items()}
-        for name, bits in self._bits.items():
-            self.values[name] = floats.decode(self.values[name], bits.tolist())
-        self._writes = list(map(write_count, self._watched))
-
-    def stale(self) -> bool:
-        """Whether somebody else has written to them."""
-        return self._writes != list(map(write_count, self._watched))
-
-    def next(self) -> dict[str, Any]:
-        """The numbers for the coming step, with its count. Nothing is saved until `commit`."""
-        if self._tensors and self.stale():
-            self._read()
-        values = self.values.copy()
-        if "step" in values:
-            values["step"] += 1
-        return values
-
-    def commit(self, values: Mapping[str, Any]) -> None:
-        for name, tensor in self._tensors.items():
-            if values[name] != self.values[name]:
-                self.values[name] = values[name]
-                if name in self._bits:
-                    _write_float(tensor, self._bits[name], values[name])
-                else:
-                    tensor.fill_(values[name])
-        self._writes = list(map(write_count, self._watched))
-
-
-def _write_float(rounded: Tensor, bits: Tensor, value: float) -> None:
-    low, both = floats.encode(value)
-    rounded.fill_(low)
-    bits.view(-1, 2).copy_(bits.new_tensor(both))
-
-
 def _misfit(found: object, shape: tuple[int, ...]) -> str:
     had = tuple(found.shape) if isinstance(found, Tensor) else type(found).__name__
     return MISSING if found is None else f"should have shape {shape}, not {had}"
 
 
-def widened(
-    slots: Mapping[str, Tensor], dtype: torch.dtype
-) -> tuple[dict[str, Any], Callable[[], None]]:
-    """Slots in the dtype in which a node computes, and the call that stores them again."""
-    narrow = {
-        name: slot
-        for name, slot in slots.items()
-        if slot.is_floating_point() and slot.dtype.itemsize < dtype.itemsize
-    }
-    wide = {name: slot.to(dtype) for name, slot in narrow.items()}
-
-    def store() -> None:
-        for name, slot in narrow.items():
-            slot.copy_(wide[name])
-
-    return {**slots, **wide}, store
+def _decode(entries: dict[str, Any], key: str) -> None:
+    """Turns a slot that was kept in 8 bits into floats."""
+    if (scales := entries.pop(key + codes.SCALE, None)) is not None and key in entries:
+        values, sharding = codes.read(local(entries[key]), local(scales)), sharding_of(entries[key])
+        entries[key] = sharding.wrap(values, entries[key].shape) if sharding else values

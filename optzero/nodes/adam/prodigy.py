@@ -2,25 +2,26 @@
 
 from typing import Annotated
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
 from optzero.authoring import (
     Beta,
     Epsilon,
+    Pointwise,
+    PointwiseState,
     SearchRange,
     Trait,
     Transform,
-    WholeVector,
-    WholeVectorState,
-    number,
     register,
+    scalar,
     zeros,
 )
 
 
 @register
-class Prodigy(WholeVector):
+class Prodigy(Pointwise):
     """Adam with the step size `lr * d`, where `d` estimates the distance to a solution from below.
 
     `d` starts at `d0` and only grows: to `d_coef * r / ‖s‖₁`, where `r` and `s` average
@@ -56,39 +57,40 @@ class Prodigy(WholeVector):
     slots = {
         "mean": zeros,
         "mean_square": zeros,
-        "origin": zeros,
+        "origin": zeros.positional,
         "s": zeros,
-        "r": number(0.0),
-        "d": number(0.0),
-        "largest_estimate": number(0.0),
+        "r": scalar(shared=True),
+        "d": scalar(shared=True),
+        "largest_estimate": scalar(shared=True),
     }
     example = {"lr": 1, "chain": ["Prodigy"], "nodes": {"Prodigy": {"d0": 1e-3}}}
 
-    def observe(self, update: Tensor, state: WholeVectorState) -> None:
-        if state.step == 1:
-            state.origin = state.param
-            state.d = state.largest_estimate = self.d0
+    def coefficients(self, state: PointwiseState) -> dict[str, float]:
+        debias = (1 - self.beta2**state.step) ** 0.5 / (1 - self.beta1**state.step)
+        rate = state.lr * (debias if self.use_bias_correction else 1)
+        return {"rate": rate, "later": float(state.step > 1)}
 
-    def apply(self, update: Tensor, state: WholeVectorState) -> Tensor:
-        size = state.d * state.lr
-        if self.use_bias_correction:
-            size *= (1 - self.beta2**state.step) ** 0.5 / (1 - self.beta1**state.step)
+    def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
+        d = state.d.where(state.d > 0, self.d0)
+        size = d * state.rate
+        state.origin.mul_(state.later).add_(state.param, alpha=1 - state.later)
         # Every average is kept in units of d0, whose square would come near float32's underflow.
-        scaled = update * (state.d / self.d0)
+        scaled = update * (d / self.d0)
+        self._estimate(scaled, d, size, state)
         state.mean.lerp_(scaled, 1 - self.beta1)
         state.mean_square.mul_(self.beta2).addcmul_(scaled, scaled, value=1 - self.beta2)
-        self._estimate(scaled, size, state)
         root = state.mean_square.sqrt().add_(self.eps * state.d / self.d0)
         return state.then(state.mean / root) * size
 
-    def _estimate(self, scaled: Tensor, size: float, state: WholeVectorState) -> None:
+    def _estimate(self, scaled: Tensor, d: Tensor, size: Tensor, state: PointwiseState) -> None:
         decay = self.beta2**0.5 if self.beta3 is None else self.beta3
-        state.r = decay * state.r + size * float(scaled.dot(state.origin - state.param))
-        state.s.mul_(decay).add_(scaled, alpha=state.d if self.safeguard_warmup else size)
-        total = float(state.s.abs().sum())
-        if total > 0:
-            state.largest_estimate = max(state.largest_estimate, self.d_coef * state.r / total)
-        if self.growth_rate is None or state.d == self.d0:
-            state.d = state.largest_estimate
-        else:
-            state.d = min(state.largest_estimate, state.d * self.growth_rate)
+        state.s.mul_(decay).addcmul_(scaled, d if self.safeguard_warmup else size)
+        gain, total = state.sum((state.origin - state.param).mul_(scaled).mul_(size), state.s.abs())
+        state.r = decay * state.r + gain
+        estimate = torch.where(total > 0, self.d_coef * state.r / total, 0)
+        # As with Python's `max`, a NaN is passed over: it shows in the update.
+        largest = state.largest_estimate.clamp(min=self.d0).fmax(estimate)
+        state.largest_estimate = largest
+        if self.growth_rate is not None:
+            largest = largest.where(d == self.d0, largest.minimum(d * self.growth_rate))
+        state.d = largest

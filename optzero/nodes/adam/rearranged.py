@@ -107,7 +107,11 @@ class MADGRAD(Pointwise):
     words = {"momentum": "momentum", "eps": "eps"}
     traits = Trait.USES_LR
     # The parameters less their starting point, which loses less to rounding than that point would.
-    slots = {"total": zeros.rotated, "total_square": zeros.reordered, "offset": zeros.rotated}
+    slots = {
+        "total": zeros.rotated,
+        "total_square": zeros.reordered,
+        "offset": zeros.rotated.positional,
+    }
 
     def coefficients(self, state: PointwiseState) -> dict[str, float]:
         return {"weight": state.lr * state.step**0.5}

@@ -42,7 +42,7 @@ class InitialParams(_KnowsFirstStep):
     """The parameters as they were at this node's first step."""
 
     traits = Trait.IGNORES_SCALE
-    slots = {"origin": zeros.rotated}
+    slots = {"origin": zeros.rotated.positional}
     example = {"lr": 0.01, "chain": [{"Add": [[{"Sub": ["Params", "InitialParams"]}]]}]}
 
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:

@@ -77,6 +77,7 @@ class LastParamDifference(_WithLast):
     """`p` less the previous `p`, which starts at 0."""
 
     source = "param"
+    slots = {"previous": zeros.rotated.positional}
     traits = Trait.IGNORES_SCALE
     example = {"lr": 0.01, "chain": [{"Sub": "LastParamDifference"}]}
 

@@ -54,7 +54,11 @@ class ScheduleFree(Pointwise):
     shorthand = "inner"
     words = {"momentum": "momentum"}
     traits = Trait.USES_LR | Trait.MODES
-    slots = {"z_offset": zeros.rotated, "largest_lr": number(0.0), "total_weight": number(0.0)}
+    slots = {
+        "z_offset": zeros.rotated.positional,
+        "largest_lr": number(0.0),
+        "total_weight": number(0.0),
+    }
     example = {
         "lr": 0.01,
         "chain": ["ScheduleFree"],
@@ -97,7 +101,7 @@ class Lookahead(Pointwise):
     outer: Inner = Field((), description="The chain that turns a round's progress into its step.")
     shorthand = "modules"
     traits = Trait.ENCLOSES_LR
-    slots = {"travelled": zeros.rotated}
+    slots = {"travelled": zeros.rotated.positional}
     example = {"lr": 0.01, "chain": ["Lookahead"], "nodes": {"Lookahead": {"modules": ["Adam"]}}}
 
     def runs_as(self) -> type[Node]:

@@ -29,7 +29,7 @@ class WeightEMA(Proximal):
     elementwise = True
     traits = Trait.MODES | Trait.OBSERVES
     # `lead` is the weights less the average. Kept alone, it would add up 16-bit rounding errors.
-    slots = {"mean": zeros, "lead": zeros}
+    slots = {"mean": zeros.positional, "lead": zeros.positional}
     example = {"lr": 0.01, "chain": ["Adam", {"WeightEMA": 0.9}]}
     exempt = dict.fromkeys(("beta", "start_step", "blend"), "It shows only in `opt.eval()`.")
 

@@ -59,7 +59,7 @@ class HpuEstimate(Pointwise):
     By the secant equation this is the Hessian's product with the direction of the last step.
     """
 
-    slots = {"last_update": zeros, "last_param": zeros}
+    slots = {"last_update": zeros, "last_param": zeros.positional}
     example = {
         "lr": 0.01,
         "chain": [{"WeightedSum": {"inputs": ["Identity", "HpuEstimate"], "weights": [1, 0.01]}}],

@@ -1,0 +1,118 @@
+"""The one place where a computed value is rounded to the 16 bits in which it is stored.
+
+Rounding to the nearest loses every step that is under half the gap between neighbouring values.
+Compensated rounding keeps what was lost in a buffer, and adds it to the next step. Stochastic
+rounding goes up or down by chance, so that it is right on average, and needs no buffer.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+LOW_PRECISION = (torch.float16, torch.bfloat16)
+ROUNDING = "rounding"
+"""The key of what a 16-bit parameter lacks of its exact value, under compensated rounding."""
+
+_BELOW_A_TIE = 1 - 2**-8
+_FLOAT32_EPS = 2.0**-23
+
+
+class Rounding(NamedTuple):
+    """How new values get into a parameter. With neither part, they go to the nearest."""
+
+    error: Tensor | None = None
+    """What earlier steps have lost. It is added back, and replaced by what this step loses."""
+    noise: Tensor | None = None
+    """For each entry, a number between -1/2 and 1/2. It is used if there is no `error`."""
+
+    def copy(self) -> "Rounding":
+        return self if self.error is None else self._replace(error=self.error.clone())
+
+
+def store(target: Tensor, values: Tensor, noise: Tensor | None) -> None:
+    """`target.copy_(values)`. Given `noise`, a 16-bit target is rounded stochastically."""
+    if noise is not None and target.dtype in LOW_PRECISION:
+        values = _on_grid(values.float(), target.dtype, noise)
+    target.copy_(values)
+
+
+def subtract(param: Tensor, update: Tensor, rounding: Rounding) -> None:
+    """`param -= update`, in place."""
+    error, noise = rounding
+    if error is None:
+        if noise is None or param.dtype not in LOW_PRECISION:
+            param.sub_(update)
+        else:
+            store(param, param.to(update.dtype) - update, noise)
+        return
+    before, lost = param.to(update.dtype), error.to(update.dtype)
+    # The error of rounding to this weight is at most half the gap to its neighbour. A larger one
+    # is left from a value that has since been overwritten. Nothing else shows a write to `.data`.
+    belongs = _nearest(before + lost * _BELOW_A_TIE, param.dtype) == before
+    change = lost.where(belongs, 0) - update
+    # An error of exactly half the gap would otherwise round the weight away, with no update at all.
+    after = before.where(update == 0, _nearest(before + change, param.dtype))
+    error.copy_(_finite(change - (after - before)))
+    param.copy_(after)
+
+
+class Stepped(NamedTuple):
+    """What `subtract` would leave in a parameter and in its rounding error, not yet stored."""
+
+    value: Tensor
+    """Their sum, in the update's dtype."""
+    param: Tensor
+    error: Tensor | None
+
+    @classmethod
+    def of(cls, param: Tensor, update: Tensor, rounding: Rounding) -> "Stepped":
+        if rounding.error is None:
+            value = param - update
+            return cls(value, value, None)
+        param, error = param.clone(), rounding.error.clone()
+        subtract(param, update, Rounding(error))
+        return cls(param.to(update.dtype) + error.to(update.dtype), param, error)
+
+    def store(self, value: Tensor, param: Tensor, rounding: Rounding) -> None:
+        """Writes `value`. Where it is still `self.value`, the result is that of `subtract`."""
+        if rounding.error is None or self.error is None:
+            store(param, value, rounding.noise)
+            return
+        unchanged, narrow = value == self.value, _nearest(value, param.dtype)
+        rounding.error.copy_(self.error.where(unchanged, _finite(value - narrow)))
+        param.copy_(self.param.where(unchanged, narrow))
+
+
+def _finite(error: Tensor) -> Tensor:
+    """An infinite entry, as in a mask, has no rounding error. A NaN must not outlast its cause."""
+    if type(error) is Tensor:
+        return error.nan_to_num_(0, 0, 0)
+    return error.where(error.abs() < torch.inf, 0)  # In a kernel, a third of the instructions.
+
+
+def _nearest(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """The nearest values that a 16-bit dtype has, still in their own dtype."""
+    if type(values) is Tensor:
+        return values.to(dtype).to(values.dtype)
+    # They are being traced, and a compiler may skip a cast down and up again.
+    return _on_grid(values.float(), dtype, None).to(values.dtype)
+
+
+def _on_grid(values: Tensor, dtype: torch.dtype, noise: Tensor | None) -> Tensor:
+    """Float32 values, moved by `noise` times the gap between a dtype's values, and rounded to them.
+
+    Adding a large number and taking it off again drops a value's last bits. Masking them would be
+    plainer, but Inductor's CPU kernels take three times as long to read a float's bits. All the
+    products that matter are exact, so fusing them with the sums changes nothing.
+    """
+    info, size = torch.finfo(dtype), values
+    if dtype is torch.float16:  # Below its normal range the gap stays. bfloat16 has float32's.
+        size = values.where(values.abs() >= info.tiny, 1.5 * info.tiny)
+    large = size * (info.eps / _FLOAT32_EPS)  # Its last bit is worth one gap.
+    # This share of a value is 0.6 to 1.25 gaps, so the sum rounds it to exactly one.
+    gap = large.add(size, alpha=0.625 * info.eps).sub_(large)
+    moved = values if noise is None else values.addcmul(noise, gap)
+    shift = 1.5 / _FLOAT32_EPS
+    rounded = moved.add(gap, alpha=shift).sub_(gap, alpha=shift)
+    return rounded.where(rounded == rounded, values)  # Infinite and huge values give NaN.

@@ -1,0 +1,130 @@
+"""However tensors are launched, and whichever gradients are missing, the result is the same."""
+
+import random
+import warnings
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import optzero
+from optzero.core.kinds import Pointwise
+from optzero.engine.fused import buckets, inductor, launches
+
+SHAPES = [(6, 4), (4,), (3, 4), (), (0, 2), (7,), (5, 4), (1,), (2, 3, 2)]
+POINTWISE = [
+    node
+    for name, node in optzero.registry.items()
+    if issubclass(node, Pointwise) and name == node.__name__
+]
+
+
+def trained(make, steps=8, missing=0.3):
+    torch.manual_seed(0)
+    params = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in SHAPES]
+    optimizer, chance = make(params), random.Random(0)
+    for _ in range(steps):
+        used = [param for param in params if chance.random() >= missing]
+
+        def closure(used=used):
+            optimizer.zero_grad()
+            loss = sum((param - 1).square().sum() + param.sin().sum() for param in used)
+            loss.backward()
+            return loss
+
+        optimizer.step(closure)
+    return torch.cat([param.detach().flatten() for param in params])
+
+
+def built(config, **options):
+    return lambda params: optzero.build(params, config, **options)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "NAdam", "RAdam", "Adamax", "Rprop"])
+def test_changing_gradients_give_torchs_result(name):
+    ours = trained(built({"preset": name.lower()}), steps=30)
+    torch.testing.assert_close(ours, trained(getattr(torch.optim, name), steps=30))
+
+
+@pytest.mark.parametrize("node", POINTWISE, ids=lambda node: node.__name__)
+def test_a_bucket_with_gaps_gives_what_each_tensor_does_alone(node, monkeypatch):
+    together = trained(built(node.example))
+    monkeypatch.setattr(buckets, "CPU", buckets.Sizes(0, 0, 100))
+    torch.testing.assert_close(together, trained(built(node.example)), rtol=1e-9, atol=1e-9)
+
+
+def test_a_node_may_use_a_coefficient_as_a_python_number():
+    class Halves(Pointwise):
+        def coefficients(self, state):
+            return {"count": state.step}
+
+        def apply(self, update, state):
+            return update / 2 if state.count % 2 else update
+
+    class Plain(torch.optim.SGD):
+        def step(self, closure):
+            closure()
+            for param in self.param_groups[0]["params"]:
+                if param.grad is not None:
+                    count = self.state[param]["count"] = self.state[param].get("count", 0) + 1
+                    param.data -= 0.1 * param.grad / (2 if count % 2 else 1)
+
+    torch.testing.assert_close(trained(built({"chain": [Halves()], "lr": 0.1})), trained(Plain))
+
+
+def test_missing_gradients_move_no_state():
+    params = [torch.ones(3, requires_grad=True) for _ in range(4)]
+    optimizer = optzero.build(params, preset="adamw")
+    addresses = set()
+    for idle in params:
+        for param in params:
+            param.grad = None if param is idle else torch.ones(3)
+        optimizer.step()
+        addresses.add(optimizer.state[params[0]]["0.Adam.mean"].data_ptr())
+    assert len(addresses) == 1
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
+    monkeypatch.setattr(inductor, "compiled", {})
+    monkeypatch.setattr(launches, "WIDTH", 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["adamw", "lamb", "prodigy", "muon_hyperball", "dog"])
+def test_tensors_read_in_place_give_the_same(preset, traced_only):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", optzero.CompileWarning)
+        in_place = trained(built({"preset": preset}, buckets=False))
+    assert inductor.compiled
+    torch.testing.assert_close(in_place, trained(built({"preset": preset})), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.slow
+def test_in_place_a_step_is_a_few_launches_with_no_copy_and_no_read(monkeypatch):
+    monkeypatch.setattr(launches, "WIDTH", 4)
+    torch.manual_seed(0)
+    ours = [torch.randn(size, 3, requires_grad=True) for size in range(1, 11)]
+    theirs = [param.detach().clone().requires_grad_() for param in ours]
+    groups = [[{"params": own[:5]}, {"params": own[5:], "lr": 0.1}] for own in (ours, theirs)]
+    optimizer, peer = (
+        optzero.build(groups[0], preset="adamw", buckets=False),
+        torch.optim.AdamW(groups[1]),
+    )
+    for mine, other in zip(ours, theirs, strict=True):
+        mine.grad = other.grad = torch.randn_like(mine)
+    optimizer.step(), peer.step(), peer.step()
+    called, launched, run = set(), [], launches.ManyAtOnce._run
+    monkeypatch.setattr(launches.ManyAtOnce, "_run", lambda *args: launched.append(run(*args)))
+
+    class Calls(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            called.add(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    with Calls():
+        optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+    assert len(launched) == 3
+    assert called <= {"view", "lift_fresh", "fill_"}  # The last is of step counts, on the host.
