@@ -28,7 +28,7 @@ def bind_sharded(
     """
     meta = torch.device("meta")
     samples = [replace(whole(own[0]), device=meta) for own in grouped(params, lambda p: p.groups)]
-    scratch = Store(defaultdict(dict), runtime.store.anchor, None)
+    scratch = Store(defaultdict(dict), runtime.store.anchor, None, None)
     template = bind(replace(runtime, store=scratch, replicas=Ranks(), monitor=None), samples)
     shares_state = any(key.startswith(SHARED) for _, key in scratch.reserved)
     fused = [stage for stage in template.by_path().values() if isinstance(stage, FusedStage)]
