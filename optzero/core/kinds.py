@@ -129,9 +129,6 @@ class Container(Node):
     one tensor per parameter, and `finite(tensors)` asks all ranks whether those are finite.
     """
 
-    expects_sparse: ClassVar[bool] = False
-    """If true, it leaves absent rows alone, so a sparse gradient draws no warning."""
-
     def run(self, flow: Flow, state: ContainerState) -> Flow:
         raise _missing(self, "run")
 

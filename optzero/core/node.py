@@ -47,6 +47,9 @@ class Trait(Flag):
     HOLDS_LR = auto()  # Its field `lr` is another way to write the config's.
     OVERSHOOTS = auto()  # May give huge steps, unless another node sets their length.
     RESIDUALS = auto()  # Needs a closure that returns residuals.
+    SUMS = auto()  # Combines entries only through `state`, so that they may lie on several ranks.
+    ROWS = auto()  # A container that must see each row of a table whole, and leaves absent ones.
+    READS_GRADIENT = auto()  # Sees shapes, and reads the gradient as well as its input.
 
 
 class Role(Enum):

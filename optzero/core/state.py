@@ -81,8 +81,8 @@ class State:
         """The sum of each tensor's entries: a tensor for one argument, else a tuple.
 
         In a pointwise node this and the other measures run over all parameters and ranks, or
-        with `tensorwise` over each parameter. Each call costs a pass over memory, so measure
-        what is independent in one call.
+        with `tensorwise` over each parameter. A whole-vector node's cover all ranks too. Each
+        call costs a pass over memory, so measure what is independent in one call.
         """
         return _unpacked(self._reduce("sum", tensors, tensorwise))
 
@@ -193,7 +193,7 @@ class ContainerState(State):
     buffers: Callable[[], list[list[Tensor]]]
     """For each parameter, those slots of the child chains that have its shape."""
     dot: Callable[[Tensors, Tensors], float]
-    """The inner product of two lists of tensors, over all shards."""
+    """With `Trait.SUMS`: the inner product of two lists of tensors, over all shards."""
 
 
 class ProjectionState(State):

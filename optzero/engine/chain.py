@@ -16,12 +16,13 @@ from optzero.core.kinds import (
     WholeVector,
     sees_all_parameters,
 )
-from optzero.core.node import Chain, Node, Trait, label, walk
+from optzero.core.node import Chain, Node, Trait, any_has, label, walk
 from optzero.core.space import Tensors
 from optzero.engine.constraints.stages import Deferred, Landing, ShapedStage, deferred_in
 from optzero.engine.fused.stage import FusedStage, fusable
-from optzero.engine.sharded import bind_sharded
+from optzero.engine.sharded import bind_sharded, by_tensor
 from optzero.engine.stages.container import ContainerStage
+from optzero.engine.stages.owned import Owned
 from optzero.engine.stages.per_tensor import PerTensorStage
 from optzero.engine.stages.projection import ProjectionStage
 from optzero.engine.stages.stage import Runtime, Stage, added, runs_as
@@ -56,18 +57,22 @@ class BoundChain(Stage):
         head = sites if defers else sites[: len(sites) - len(tail)]
         sharded = any(param.sharding for param in params)
         runs = _runs(head, runtime.monitor is None, sharded) if params else []
+        if sharded and not runtime.monitor and _ride_along(runtime, params, runs):
+            runs[:2] = [runs[0] + runs[1]]
         subtracts = bool(params) and final and not defers
         if subtracts:
-            if runtime.monitor or not runs or not runs_as(runs[-1][0].node, Pointwise):
+            if runtime.monitor or not runs or not runs_as(runs[-1][-1].node, Pointwise):
                 runs.append([])
             runs[-1] += tail
         self._stages: list[tuple[list[Site], Stage]] = []
         for run in runs:
             last = subtracts and run is runs[-1]
-            if last or runs_as(run[0].node, Pointwise):
+            if last or runs_as(run[-1].node, Pointwise):
                 stage: Stage = FusedStage(runtime, params, run, last)
-            elif _sees_each_tensor(run[0].node):
+            elif _sees_each_tensor(run[-1].node):
                 stage = _bind_to_each_tensor(runtime, params, run)
+                if isinstance(stage, Owned) and self.children:
+                    stage.overwrites = isinstance(self.children[-1], FusedStage)
             else:
                 stage = self._bind(run[0], sites[sites.index(run[0]) + 1 :])
             self._stages.append((run, stage))
@@ -139,6 +144,8 @@ def _bind_to_each_tensor(runtime: Runtime, params: Sequence[Param], sites: Seque
     if any(param.sharding for param in params):
         return bind_sharded(runtime, params, sites, partial(_InTurn, sites=sites))
     (site,) = sites
+    if runs_as(site.node, Pointwise):
+        return FusedStage(runtime, params, sites, final=False)
     kind: Callable[..., Stage] = PerTensorStage
     if isinstance(site.node, Projection | Proximal):
         kind = ProjectionStage if isinstance(site.node, Projection) else ShapedStage
@@ -146,6 +153,19 @@ def _bind_to_each_tensor(runtime: Runtime, params: Sequence[Param], sites: Seque
     if site.node.has(Trait.MATRICES) and any(map(is_rearranged, params)):
         return AsMatrices(runtime, params, bind)
     return bind(params)
+
+
+def _ride_along(runtime: Runtime, params: Sequence[Param], runs: list[list[Site]]) -> bool:
+    """Whether the pointwise nodes at a chain's head should run on the owners of sharded tensors.
+
+    If the next nodes read the gradient, only that then travels, and not the update as well.
+    """
+    if len(runs) < 2 or any(param.info.stacked for param in params):
+        return False
+    head, next_nodes = ([site.node for site in run] for run in runs[:2])
+    reads = _sees_each_tensor(next_nodes[0]) and any_has(next_nodes, Trait.READS_GRADIENT)
+    bind = partial(_InTurn, sites=runs[0] + runs[1])
+    return reads and fusable(head) and by_tensor(runtime, params, bind) is not None
 
 
 def _is_penalty(node: Node) -> bool:

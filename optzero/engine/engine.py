@@ -11,7 +11,7 @@ from optzero.core.blueprint import Blueprint
 from optzero.core.constraints import top_search
 from optzero.core.errors import ConfigError
 from optzero.core.flow import Flow
-from optzero.core.kinds import Container, Pointwise, sees_all_parameters
+from optzero.core.kinds import Container, Pointwise, Reshaping, WholeVector, sees_all_parameters
 from optzero.core.node import Chain, Trait, label, walk
 from optzero.core.objective import Objective, Trials
 from optzero.core.slots import Slot, zeros
@@ -252,7 +252,7 @@ class Engine:
     def assign(self, params: Sequence[Param], values: Sequence[Tensor]) -> None:
         """Overwrites some parameters, and clears their rounding errors."""
         for param, value in zip(params, values, strict=True):
-            param.owner.copy_(value)
+            local(param.owner).copy_(value)
             if (id(param.owner), ROUNDING) in self.store.reserved:
                 self.store.get(param, ROUNDING).zero_()
 
@@ -293,8 +293,9 @@ def _refuse_complex(chain: Chain, params: Sequence[Param], stages: Mapping[str, 
 
 
 def _refuse_whole_vectors(chain: Chain) -> None:
-    names = [label(node) for _, node in walk(chain, solvers=False) if sees_all_parameters(node)]
-    if names:
+    nodes = [node for _, node in walk(chain, solvers=False) if sees_all_parameters(node)]
+    by_sums = [n for n in nodes if isinstance(n, WholeVector | Reshaping) and n.has(Trait.SUMS)]
+    if names := [label(node) for node in nodes if node not in by_sums]:
         raise ConfigError(
             f"{', '.join(names)} must see all parameters as one vector, so cannot run on sharded "
             "ones (FSDP). Use DistributedDataParallel, or pointwise and per-tensor nodes."

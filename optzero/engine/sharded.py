@@ -26,19 +26,24 @@ def bind_sharded(
 
     Then all ranks gather all tensors, and share out only the factorisations.
     """
+    if template := by_tensor(runtime, params, bind):
+        return Owned(runtime, params, sites, bind, template)
+    meshes = [param.sharding.mesh for param in params if param.sharding]
+    if len(meshes) == len(params) and len(set(meshes)) == 1:
+        runtime = replace(runtime, replicas=Ranks(partial(on_meshes, meshes[:1]), divides=True))
+    return Gathered(runtime, params, partial(bind, runtime))
+
+
+def by_tensor(runtime: Runtime, params: Sequence[Param], bind: Bind) -> Stage | None:
+    """The stage, bound to stand-ins, if each tensor can run it without the others."""
     meta = torch.device("meta")
     samples = [replace(whole(own[0]), device=meta) for own in grouped(params, lambda p: p.groups)]
     scratch = Store(defaultdict(dict), runtime.store.anchor, None, None)
     template = bind(replace(runtime, store=scratch, replicas=Ranks(), monitor=None), samples)
     shares_state = any(key.startswith(SHARED) for _, key in scratch.reserved)
     fused = [stage for stage in template.by_path().values() if isinstance(stage, FusedStage)]
-    by_tensor = all(measure.tensorwise for stage in fused for measure in stage.measures)
-    if by_tensor and not shares_state and all(map(_is_cut_into_boxes, params)):
-        return Owned(runtime, params, sites, bind, template)
-    meshes = [param.sharding.mesh for param in params if param.sharding]
-    if len(meshes) == len(params) and len(set(meshes)) == 1:
-        runtime = replace(runtime, replicas=Ranks(partial(on_meshes, meshes[:1]), divides=True))
-    return Gathered(runtime, params, partial(bind, runtime))
+    apart = all(measure.tensorwise for stage in fused for measure in stage.measures)
+    return template if apart and not shares_state and all(map(_is_cut_into_boxes, params)) else None
 
 
 def _is_cut_into_boxes(param: Param) -> bool:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from optzero.config.document import Document
@@ -154,7 +155,22 @@ def read(state_dict: Mapping[str, Any], ours: Header) -> Header:
         theirs["host_groups"] = [len(group["params"]) for group in saved]
     if missing := set(ours) - set(theirs):
         raise refusal(f"its header lacks {', '.join(sorted(missing))}.")
+    found = coded(state_dict) if theirs.get("coded") else {}
+    if misread := [index for index in theirs.get("coded", ()) if not found.get(index, True)]:
+        raise refusal(
+            f"the state of parameter {min(misread)} was saved in 8 bits, and has been read as "
+            "floats, as torch.distributed.checkpoint does if the optimizer keeps floats there. "
+            "Convert the checkpoint with dcp_to_torch_save, and pass that to load_state_dict."
+        )
     return theirs
+
+
+def coded(state_dict: Mapping[str, Any]) -> dict[int, bool]:
+    """Whether a parameter's state has 8-bit codes, by the place of each that has state."""
+    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+    states = [state_dict["state"].get(key) or {} for key in keys]
+    dtypes = [[getattr(value, "dtype", None) for value in own.values()] for own in states]
+    return {index: torch.int8 in own for index, own in enumerate(dtypes) if own}
 
 
 def tree_difference(theirs: Header, ours: Header) -> str | None:

@@ -339,6 +339,8 @@ class Modular(Stepping):
         header = checkpoint.header(
             self.spec._resolved, params, self._infos, self._passed, self._live, progress
         )
+        if coded := [index for index, is_coded in checkpoint.coded(saved).items() if is_coded]:
+            header["coded"] = coded
         first = saved["param_groups"][0]
         first[KEY] = json.dumps(note_of(first) | {"checkpoint": header})
         return saved
@@ -377,6 +379,8 @@ class Modular(Stepping):
         }
         # Pickle would write the whole of a bucket for each view of it.
         state = {p: {k: copied(v) for k, v in entries.items()} for p, entries in self.state.items()}
+        if isinstance(group := self._run_info.replicas.given, str):  # A group cannot be copied.
+            own["process_group"] = group
         return super().__getstate__() | own | {"state": defaultdict(dict, state)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -384,6 +388,7 @@ class Modular(Stepping):
         self.defaults.pop("differentiable", None)
         self._passed = state.get("_passed") or Passed()  # The first release kept none.
         self._start_afresh()
+        self._run_info.replicas = Replicas(vars(self).pop("process_group", None))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({repr(self.spec).removeprefix('Spec(')}"

@@ -7,16 +7,12 @@ whole ones. Unlike a DTensor, neither says where the rest is.
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from optzero.core.blueprint import Blueprint
 from optzero.core.errors import ConfigError
-from optzero.core.kinds import (
-    Container,
-    Pointwise,
-    Proximal,
-    sees_all_parameters,
-)
+from optzero.core.kinds import Container, Pointwise, Proximal, sees_all_parameters
 from optzero.core.node import Node, Trait, label, walk
 from optzero.core.selector import Selector
 from optzero.engine.engine import Engine
@@ -24,7 +20,6 @@ from optzero.engine.fused.stage import FusedStage
 from optzero.engine.stages.stage import runs_as
 from optzero.engine.torch_compat import is_flattened_by_fsdp
 from optzero.factory.hosts import called_from
-from optzero.nodes.control.state_control import Restart
 
 
 class Partition(NamedTuple):
@@ -61,6 +56,11 @@ def are_flat_shards(new: Sequence[Tensor], old: Sequence[Tensor]) -> bool:
 
 
 def check_wrappers(engine: Engine, blueprint: Blueprint, partition: Partition | None) -> None:
+    if partition and not partition.whole_tensors and blueprint.state_dtype is torch.int8:
+        raise ConfigError(
+            f"{partition.description}, and cannot save the scales of `state_dtype: int8` with "
+            "them. Use FSDP2 (`fully_shard`) or DDP, or `state_dtype: bfloat16`."
+        )
     if partition and (needs := list(dict.fromkeys(_unmet(engine, blueprint, partition)))):
         raise ConfigError(f"{partition.description}, but {'; '.join(needs)}. {partition.remedy}")
 
@@ -89,11 +89,11 @@ def _need_of(node: Node, whole_tensors: bool) -> str | None:
         return "needs all ranks to agree"
     if node.has(Trait.RANDOM):
         return "draws noise by a parameter's place among all"
-    if isinstance(node, Restart) and node.when:
+    if node.has(Trait.SUMS):
         return "takes a sum over all parameters"
+    if node.has(Trait.ROWS) and not whole_tensors:
+        return "must know each weight's rows"
     if isinstance(node, Container):
-        if node.expects_sparse and not whole_tensors:
-            return "must know each weight's rows"
         divides = node.divides_parameters() and not whole_tensors
         return "must know each weight's shape and role" if divides else None
     if runs_as(node, Container):

@@ -1,21 +1,15 @@
-"""Under each wrapper of torch.distributed, a chain equals one process's run or is refused.
-
-Two gloo ranks on loopback run every case, and the tests look at what they found.
-"""
+"""Under each wrapper, every node equals one process's run or is refused, as the manual says."""
 
 import copy
-import gc
 import io
-import os
-import warnings
-from contextlib import nullcontext
-from datetime import timedelta
+import re
+from functools import cache, partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
     FullOptimStateDictConfig,
     FullyShardedDataParallel,
@@ -24,55 +18,140 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import optzero
+from optzero.authoring import Container, PerTensor, Pointwise, Projection, Proximal, Trait, walk
+from optzero.core.kinds import sees_all_parameters
+from tests.engine.ranks import mesh, spawn, weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wrappers")]
 
 NODES = [n for n in dict.fromkeys(optzero.registry.values()) if n.__module__.startswith("optzero.")]
 CONFIGS = {node.__name__: node.example for node in NODES}
-CONFIGS |= {name: {"preset": name} for name in ("adamw", "muon", "soap", "lamb")}
+CONFIGS |= {name: {"preset": name} for name in ("adamw", "muon", "soap", "lamb", "soap_muon")}
+CONFIGS |= {
+    when: {"lr": 0.5, "chain": [{"Restart": {"modules": "HeavyBall", "when": when}}]}
+    for when in ("uphill", "loss_rises")
+}
+PAGE = (Path(__file__).parents[2] / "docs/distributed.md").read_text(encoding="utf-8")
+COLUMNS = {"ddp": 0, "fsdp2": 1, "hsdp": 1, "tp": 2, "zero": 3, "fsdp1": 4, "deepspeed": 4}
 
 
 def network():
+    """The last layer has one row, so that a rank is left with nothing."""
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4), nn.Linear(4, 2)).double()
+    layers = [nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4), nn.Linear(4, 2), nn.Linear(2, 1)]
+    return nn.Sequential(*layers).double()
 
 
-def loss_at(model, step):
-    """Every rank has the same batch, so that no sum over ranks rounds otherwise."""
-    data = torch.randn(8, 6, generator=torch.Generator().manual_seed(step)).double()
-    return (model(data[:, :4]) - data[:, 4:]).square().mean()
+def residuals(model, step):
+    data = torch.randn(8, 5, generator=torch.Generator().manual_seed(step)).double()
+    return model(data[:, :4]) - data[:, 4:]
 
 
-def train(model, optimizer, steps=range(3)):
+def train(model, optimizer, steps=range(3), weight=1, fits=False):
+    """The ranks' losses have the weights 2 and 0: they differ, and their mean is exact."""
     for step in steps:
-        optimizer.zero_grad()
-        loss_at(model, step).backward()
-        optimizer.step()
-    is_fsdp1 = isinstance(model, FullyShardedDataParallel)
-    with FullyShardedDataParallel.summon_full_params(model) if is_fsdp1 else nullcontext():
-        whole = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
-        return torch.cat([param.detach().flatten() for param in whole])
+
+        def closure(step=step):
+            optimizer.zero_grad()
+            if fits:
+                return residuals(model, step)
+            loss = weight * residuals(model, step).square().mean()
+            loss.backward()
+            return loss
+
+        optimizer.step(closure)
+    return weights(model)
+
+
+def ddp(config):
+    model = DistributedDataParallel(network())
+    return model, optzero.build(model.parameters(), config), 2 * dist.get_rank()
+
+
+def fsdp2(config):
+    model = fully_shard(network(), mesh=mesh(shard=2))
+    return model, optzero.build(model, config), 2 * dist.get_rank()
+
+
+def hsdp(config):
+    model = fully_shard(network(), mesh=mesh(copy=2, shard=2))
+    return model, optzero.build(model, config), 4 * (dist.get_rank() == 3)
+
+
+def tp(config):
+    """Weights are cut by rows twice, by rows and columns, and by FSDP2 alone on a smaller mesh."""
+    grid, plan = mesh(data=2, tensor=2), {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    model = fully_shard(parallelize_module(network(), grid["tensor"], plan), mesh=grid["data"])
+    return model, optzero.build(model, config), 2 * grid["data"].get_local_rank()
 
 
 def fsdp1(config, original=True):
-    model = FullyShardedDataParallel(
-        network(), device_id=torch.device("cpu"), use_orig_params=original
-    )
-    return model, optzero.build(model.parameters(), config)
+    cpu = torch.device("cpu")
+    model = FullyShardedDataParallel(network(), device_id=cpu, use_orig_params=original)
+    return model, optzero.build(model.parameters(), config), 2 * dist.get_rank()
 
 
 def zero(config):
     model = DistributedDataParallel(network())
     if "nodes" in config:  # It copies keywords into each group, where they may not hold chains.
-        return model, ZeroRedundancyOptimizer(model.parameters(), optzero.Spec(**config))
-    return model, ZeroRedundancyOptimizer(model.parameters(), optzero.Optimizer, **config)
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), optzero.Spec(**config))
+    else:
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), optzero.Optimizer, **config)
+    return model, optimizer, 2 * dist.get_rank()
+
+
+def deepspeed(config):
+    """It puts one flat buffer in place of the parameters, which become views of that."""
+    model = network()
+    optimizer = optzero.build(model, config)
+    flat = nn.utils.parameters_to_vector(model.parameters()).detach().requires_grad_()
+    nn.utils.vector_to_parameters(flat.data, model.parameters())
+    optimizer.param_groups[0]["params"] = [flat]
+    try:
+        optimizer.state_dict()
+    except optzero.ConfigError as refusal:
+        return str(refusal)
+    for step in range(3):
+        loss = residuals(model, step).square().mean()
+        flat.grad = torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.parameters())])
+        optimizer.step()
+    return weights(model), {}
+
+
+def nodes_of(name):
+    return [node for _, node in walk(optzero.Spec.load(CONFIGS[name])._blueprint.chain, False)]
+
+
+def fits(name):
+    return any(node.has(Trait.RESIDUALS) for node in nodes_of(name))
+
+
+def outcome(wrap, name):
+    """The refusal; or the weights, and that part of the state which is taken to be on all ranks."""
+    try:
+        model, optimizer, weight = wrap(CONFIGS[name])
+    except optzero.ConfigError as refusal:
+        return str(refusal)
+    if fits(name):  # The optimizer may be built before DDP, so only a step can tell.
+        with pytest.raises(RuntimeError, match="DistributedDataParallel spreads") as refusal:
+            train(model, optimizer, fits=True)
+        return str(refusal.value)
+    if wrap in (ddp, zero, fsdp1):
+        return train(model, optimizer, weight=weight), {}
+    train(model, optimizer, range(2), weight)
+    saved = optimizer.state_dict()
+    entries = {(i, key): v for i, own in saved["state"].items() for key, v in own.items()}
+    copies = {key: value.clone() for key, value in entries.items() if type(value) is not DTensor}
+    optimizer.load_state_dict(saved)
+    return train(model, optimizer, [2], weight), copies
 
 
 def resumed_under_fsdp1(original):
-    model, optimizer = fsdp1(CONFIGS["adamw"], original)
+    model, optimizer, _ = fsdp1(CONFIGS["adamw"], original)
     train(model, optimizer, range(2))
     # On a CPU, torch's offload copies nothing, and so returns one reused buffer for every slot.
     in_place = FullOptimStateDictConfig(offload_to_cpu=False)
@@ -86,7 +165,7 @@ def resumed_under_fsdp1(original):
 def swapped_as_by_accelerate():
     model = network()
     optimizer = optzero.build(model.parameters(), CONFIGS["muon"])
-    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    fully_shard(model, mesh=mesh(shard=2))
     optimizer.param_groups[0]["params"] = list(model.parameters())
     optimizer.state_dict()
     train(model, optimizer, range(2))
@@ -96,80 +175,111 @@ def swapped_as_by_accelerate():
     return train(model, fresh, [2])
 
 
-def one_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    store = dist.FileStore(str(folder / "store"), 2)
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=120)
-    )
-    gc.freeze()  # Or each search for a model would look through all of torch.
-    found = {}
-    for wrap in (fsdp1, zero):
-        for name, config in CONFIGS.items():
-            try:
-                wrapped = wrap(config)
-            except optzero.ConfigError as refusal:
-                found[wrap.__name__, name] = str(refusal)
-            else:
-                found[wrap.__name__, name] = train(*wrapped)
-    with pytest.raises(optzero.ConfigError, match="flat pieces"):
-        fsdp1(CONFIGS["muon"], original=False)
-    found["resumed"] = [resumed_under_fsdp1(original) for original in (True, False)]
-    found["swapped"] = swapped_as_by_accelerate()
-    torch.save(found, folder / f"{rank}.pt")
-    dist.destroy_process_group()
+def refusal_of(wrap, config):
+    with pytest.raises(optzero.ConfigError) as refusal:
+        wrap(config)
+    return str(refusal.value)
+
+
+@cache
+def rows(name):
+    """The rows of the manual's table to which a config's nodes belong."""
+    engine = optzero.build(network(), CONFIGS[name])._ready()
+    measures = [m for stage in engine.stages.values() for m in getattr(stage, "measures", ())]
+    found = {"entries"} | {"one tensor" if m.tensorwise else "sums" for m in measures}
+    for node in nodes_of(name):
+        kind = node.runs_as() if isinstance(node, Pointwise) else type(node)
+        shaped = issubclass(kind, PerTensor | Projection | Proximal)
+        routes = isinstance(node, Container) and node.divides_parameters()
+        tests = {
+            "one tensor": routes or (shaped and not getattr(node, "elementwise", False)),
+            "rows": node.has(Trait.ROWS),
+            "noise": node.has(Trait.RANDOM),
+            "sums": any(map(node.has, (Trait.SUMS, Trait.LOSS, Trait.GUARDS))),
+            "one vector": sees_all_parameters(node) and not node.has(Trait.SUMS),
+            "residuals": node.has(Trait.RESIDUALS),
+        }
+        found |= {row for row, holds in tests.items() if holds}
+    return found
+
+
+def table():
+    lines = re.findall(r"^\| \*\*(.+?)\*\*.*?\|(.*)\|$", PAGE, re.MULTILINE)
+    return {row: [cell.strip() == "yes" for cell in cells.split("|")] for row, cells in lines}
+
+
+def on_a_grid(name):
+    """Four ranks are dear, so they run each node that is more than a function of each entry."""
+    found = rows(name)
+    return found != {"entries"} or name in ("adamw", "ScheduleFree", "Box")
+
+
+def on_two(folder):
+    wraps = (ddp, fsdp2, zero, fsdp1)
+    return {(w.__name__, name): partial(outcome, w, name) for w in wraps for name in CONFIGS} | {
+        "flat": partial(refusal_of, partial(fsdp1, original=False), CONFIGS["muon"]),
+        "int8": partial(refusal_of, fsdp1, {"preset": "adamw", "state_dtype": "int8"}),
+        "resumed": lambda: [resumed_under_fsdp1(original) for original in (True, False)],
+        "swapped": swapped_as_by_accelerate,
+    }
+
+
+def on_four(folder):
+    return {(w.__name__, name): partial(outcome, w, name) for w in (hsdp, tp) for name in CONFIGS}
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wrappers")
-    torch.multiprocessing.spawn(one_rank, (folder,), nprocs=2)
-    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+def two(tmp_path_factory):
+    return spawn(on_two, 2, tmp_path_factory.mktemp("two"))
 
 
+@pytest.fixture(scope="module")
+def four(tmp_path_factory):
+    return spawn(on_four, 4, tmp_path_factory.mktemp("four"))
+
+
+@cache
 def alone(name):
     model = network()
     return train(model, optzero.build(model, CONFIGS[name]))
 
 
-@pytest.mark.parametrize("wrapper", ["fsdp1", "zero"])
-@pytest.mark.parametrize("name", CONFIGS)
-def test_equal_to_one_process_or_refused_with_what_to_use(ranks, wrapper, name):
-    first, second = (found[wrapper, name] for found in ranks)
-    if isinstance(first, str):
-        assert "Use FSDP2" in first and isinstance(second, str)
-    else:
-        torch.testing.assert_close([first, second], [alone(name)] * 2)
-
-
-def test_what_needs_no_more_than_a_rank_has_is_not_refused(ranks):
-    runs = {key for key, result in ranks[0].items() if isinstance(result, torch.Tensor)}
-    assert {("fsdp1", "adamw"), ("zero", "muon"), ("zero", "soap"), ("zero", "lamb")} <= runs
-    assert not {("fsdp1", "muon"), ("fsdp1", "lamb"), ("zero", "ClipNorm")} & runs
-
-
-def test_fsdp1_resumes(ranks):
-    torch.testing.assert_close(ranks[1]["resumed"], [alone("adamw")] * 2)
-
-
-def test_parameters_swapped_for_sharded_ones_are_saved_copied_and_resumed(ranks):
-    torch.testing.assert_close(ranks[1]["swapped"], alone("muon"))
-
-
-@pytest.mark.parametrize("name", ["adamw", "muon", "soap", "ClipNorm"])
-def test_a_flat_buffer_in_place_of_the_parameters_as_deepspeed_makes(name):
-    model = network()
-    optimizer = optzero.build(model, CONFIGS[name])
-    flat = nn.utils.parameters_to_vector(model.parameters()).detach().requires_grad_()
-    optimizer.param_groups[0]["params"], flat.grad = [flat], torch.ones_like(flat)
-    if name != "adamw":
-        with pytest.raises(optzero.ConfigError, match="DeepSpeed.*Use FSDP2"):
-            optimizer.step()
+def check(wrapper, name, outcomes):
+    if not all(table()[row][COLUMNS[wrapper]] for row in rows(name)):
+        assert all(re.search("(Use|use|Shard) ", refusal) for refusal in outcomes)
         return
-    twin = flat.detach().clone().requires_grad_()
-    twin.grad = flat.grad
-    optimizer.step(), torch.optim.AdamW([twin]).step()
-    torch.testing.assert_close(flat, twin)
-    assert list(optimizer.state_dict()["state"]) == [0]
+    assert not isinstance(outcomes[0], str), outcomes[0]
+    torch.testing.assert_close(outcomes[0][0], alone(name))
+    torch.testing.assert_close(outcomes, outcomes[:1] * len(outcomes), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2", "zero", "fsdp1"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_on_two_ranks(two, wrapper, name):
+    check(wrapper, name, two[wrapper, name])
+
+
+@pytest.mark.parametrize("wrapper", ["hsdp", "tp"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_on_a_grid_of_four(four, wrapper, name):
+    check(wrapper, name, four[wrapper, name])
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_on_a_flat_buffer_as_deepspeed_makes(name):
+    check("deepspeed", name, [deepspeed(CONFIGS[name])])
+
+
+def test_each_row_of_the_table_has_nodes_and_its_examples_belong_to_it():
+    assert set().union(*map(rows, CONFIGS)) == set(table())
+    for row, text in re.findall(r"^\| \*\*(.+?)\*\*(.*?)\|", PAGE, re.MULTILINE):
+        assert all(row in rows(name) for name in re.findall("`(.+?)`", text)), row
+
+
+def test_fsdp1_resumes_and_refuses_what_it_could_not_save(two):
+    torch.testing.assert_close(two["resumed"][1], [alone("adamw")] * 2)
+    assert "flat pieces" in two["flat"][0] and "`state_dtype: bfloat16`" in two["int8"][0]
+
+
+def test_parameters_swapped_for_sharded_ones_are_saved_copied_and_resumed(two):
+    torch.testing.assert_close(two["swapped"][1], alone("muon"))

@@ -35,6 +35,12 @@ class Sharding:
     mesh: Any
     placements: tuple[Any, ...]
 
+    @property
+    def is_first(self) -> bool:
+        """Whether this rank has the first shard, which is never the only empty one."""
+        pairs = zip(self.placements, self.mesh.get_coordinate(), strict=True)
+        return all(placement.is_replicate() or not at for placement, at in pairs)
+
     def wrap(self, part: Tensor, shape: tuple[int, ...]) -> Any:
         """The DTensor of this whole shape whose local shard is `part`."""
         from torch.distributed.tensor import DTensor

@@ -144,7 +144,7 @@ class Batch:
         program = self._program
         present = [cohort for cohort in dict.fromkeys(cohorts) if cohort]
         block.absent = [place for place, cohort in enumerate(cohorts) if not cohort]
-        few = (len(cohorts) - len(block.absent)) * _CALL_IN_ELEMENTS < block.size
+        few = (len(cohorts) - len(block.absent)) * _CALL_IN_ELEMENTS < block.whole_size
         if len(present) == 1 and not (few and block.absent):
             return [Job(program, block, present[0])]
         if present and not few and not program.rings and self._spreads(program.nodes):

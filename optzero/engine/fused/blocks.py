@@ -65,6 +65,8 @@ class Block:
         self.coded = any(name.endswith(codes.SCALE) for own in kept.slots for name in own)
         self.has_scalars = bool(kept.scalars or kept.shared)
         self._whole_sizes = [math.prod(param.whole_shape) for param in params]
+        self.whole_size = sum(self._whole_sizes)
+        """The size over all ranks, by which they all divide it into the same jobs."""
         self._pick: Callable[[Tensors], Any] = itemgetter(*members)
         self._scratch = scratch
         self._buckets: dict[str, Bucket] = {}

@@ -9,6 +9,7 @@ from optzero.engine.distributed import Sharding
 from optzero.engine.fused.blocks import Block
 from optzero.engine.fused.passes import Measure
 from optzero.engine.stages.stage import grouped
+from optzero.engine.torch_compat import copy_all
 
 
 def nothing(measure: Measure, block: Block) -> Tensor:
@@ -32,11 +33,13 @@ def combine(
         return sharding.reduce(total, largest) if sharding else total
 
     if measure.tensorwise:
-        totals = []
-        for block, own in zip(blocks, partials, strict=True):
-            total = fold(own, block.params[0].sharding)
-            totals.append(total / block.whole_lengths if mean else total)
-        return totals
+        totals = [fold(own, None) for own in partials]
+        for sharding, alike in _by_sharding(blocks):
+            reduced = _reduce_all(sharding, [totals[index] for index in alike], largest)
+            for index, total in zip(alike, reduced, strict=True):
+                totals[index] = total
+        pairs = zip(blocks, totals, strict=True)
+        return [total / block.whole_lengths for block, total in pairs] if mean else totals
 
     by_sharding = [
         fold([part for i in alike for part in partials[i]], blocks[alike[0]].params[0].sharding)
@@ -46,3 +49,34 @@ def combine(
     if mean:
         total = total / sum(size for block in blocks for size in block.whole_sizes)
     return [total.to(block.device, block.dtype) for block in blocks]
+
+
+def fill_in_scalars(blocks: Sequence[Block]) -> None:
+    """Gives the first rank's `scalar` slots to those with an empty shard, where no node has run.
+
+    A checkpoint takes such a slot from any one rank.
+    """
+    gaps = [any(param.has_empty_shards for param in block.params) for block in blocks]
+    for sharding, alike in _by_sharding(blocks):
+        slots = [own for i in alike if gaps[i] for own in blocks[i].kept.scalars.values()]
+        if all(gaps):
+            slots += [shared.stored for shared in blocks[0].kept.shared.values()]
+        if slots:
+            sent = slots if sharding.is_first else list(map(torch.zeros_like, slots))
+            copy_all(slots, _reduce_all(sharding, sent, largest=False))
+
+
+def _by_sharding(blocks: Sequence[Block]) -> list[tuple[Sharding, list[int]]]:
+    """Each layout of the sharded blocks, with their indices."""
+    found: dict[Sharding, list[int]] = {}
+    for index, block in enumerate(blocks):
+        if sharding := block.params[0].sharding:
+            found.setdefault(sharding, []).append(index)
+    return list(found.items())
+
+
+def _reduce_all(sharding: Sharding, parts: Sequence[Tensor], largest: bool) -> list[Tensor]:
+    """Reduces many small tensors in one collective."""
+    flat = torch.cat([part.flatten().to(parts[0].device) for part in parts])
+    totals = sharding.reduce(flat, largest).split_with_sizes([part.numel() for part in parts])
+    return [total.view(part.shape).to(part) for total, part in zip(totals, parts, strict=True)]

@@ -20,7 +20,7 @@ from optzero.engine.fused.jobs import Job
 from optzero.engine.fused.launches import Launcher, ManyAtOnce
 from optzero.engine.fused.layout import Layout, tensor_slots
 from optzero.engine.fused.passes import SHIFT, FusedNode, Measure, Needs, Pause, Tile, try_out
-from optzero.engine.fused.reductions import combine, nothing
+from optzero.engine.fused.reductions import combine, fill_in_scalars, nothing
 from optzero.engine.fused.scalars import TensorsAsNumbers
 from optzero.engine.stages.stage import Runtime, Stage, added, grouped, runs_as
 from optzero.engine.state import codes
@@ -63,6 +63,7 @@ class FusedStage(Stage):
         self.reads, self._pauses = self._needs()
         self.measures = [pause for pause in self._pauses if isinstance(pause, Measure)]
         self._tensorwise = any(measure.tensorwise for measure in self.measures)
+        self._has_empty_shards = any(param.has_empty_shards for param in params)
         self._launcher = Launcher() if runtime.buckets else ManyAtOnce()
         self._layout: Layout | None = None
         self._spreading: dict[Hashable, bool] = {}
@@ -96,6 +97,8 @@ class FusedStage(Stage):
             if self.runtime.buckets:  # The next bucket takes over the same buffers.
                 self._complete(running, flow)
         self._complete(running, flow)
+        if self._has_empty_shards:
+            fill_in_scalars([job.block for job in jobs])
         for batch in layout.batches:
             batch.end()
         return flow.with_updates(outputs)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optzero.core.errors import ConfigError
 from optzero.core.flow import Flow
 from optzero.core.kinds import Container
 from optzero.core.node import Chain, Child, Trait, label, map_children
@@ -25,6 +26,12 @@ class ContainerStage(NodeStage):
 
     def __init__(self, runtime: Runtime, params: Sequence[Param], site: Site) -> None:
         super().__init__(runtime, params, site)
+        for param in params if site.node.has(Trait.ROWS) else ():
+            if not param.holds_whole_rows:
+                raise ConfigError(
+                    f"{label(site.node)} must see whole rows, and those of {param.name} are cut "
+                    "among the ranks. Shard it along its first axis, or route it apart with Split."
+                )
         self._shared = joined(params, runtime.store.anchor)
         # A pointwise node that runs here does not route: a bare container answers for it.
         self._router = site.node if isinstance(site.node, Container) else Container()
@@ -40,7 +47,7 @@ class ContainerStage(NodeStage):
             for param in [self._shared] if slot.host else params:
                 runtime.store.reserve(param, site.key(name), slot)
         self._numbers = self.numbers(site, [self._shared], declared)
-        runtime.run_info.warned_of_sparsity |= self._router.expects_sparse
+        runtime.run_info.warned_of_sparsity |= site.node.has(Trait.ROWS)
 
     def __call__(self, flow: Flow) -> Flow:
         if not any(flow.active):
@@ -52,11 +59,9 @@ class ContainerStage(NodeStage):
         for name in self._lists:
             values[name] = [store.get(param, self.site.key(name)) for param in self.params]
         stores: list[Callable[[], None]] = []
-        values |= {
-            "restart": self._restart,
-            "buffers": partial(self._buffers, stores),
-            "dot": self._dot,
-        }
+        values |= {"restart": self._restart, "buffers": partial(self._buffers, stores)}
+        if node.has(Trait.SUMS):
+            values["dot"] = self._dot
         lazy = self.common_inputs(node, self._shared, values["step"])
         result: Flow = node.run(flow, ContainerState(values, self._names, lazy))
         for store_buffer in stores:

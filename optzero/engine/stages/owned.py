@@ -47,6 +47,9 @@ class Owned(Stage):
     is not cut at all. `template` is the stage, bound to stand-ins, for those who inspect the tree.
     """
 
+    overwrites = False
+    """Whether nothing else holds the updates that it is given, so that results can replace them."""
+
     def __init__(
         self,
         runtime: Runtime,
@@ -91,9 +94,15 @@ class Owned(Stage):
                 outputs[index] = flow.updates[index]
         for bucket in self._buckets:
             if moving := [index for index in bucket.parcels if flow.updates[index] is not None]:
-                for index, shard in self._back(bucket, moving, self._run(bucket, moving, flow)):
-                    outputs[index] = shard
+                self._exchange(bucket, moving, flow, outputs)
         return flow.with_updates(outputs)
+
+    def _exchange(
+        self, bucket: _Bucket, moving: list[int], flow: Flow, outputs: list[Tensor | None]
+    ) -> None:
+        for index, shard in self._back(bucket, moving, self._run(bucket, moving, flow)):
+            given = flow.updates[index] if self.overwrites else None
+            outputs[index] = shard if given is None else given.copy_(shard)
 
     def to_evaluation(self) -> Tensors:
         offsets: list[Tensor | None] = [None] * len(self.params)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,18 +11,21 @@ from torch import Tensor
 from optzero.core.flow import Flow
 from optzero.core.kinds import PerTensor
 from optzero.core.node import Chain, Child, Role, Trait, child_fields, label, map_children
+from optzero.core.slots import Slot
 from optzero.core.space import masked
-from optzero.core.state import PerTensorState, State, WholeVectorState
+from optzero.core.state import PerTensorState, State, WholeVectorState, reduce_whole
+from optzero.engine.stages.shards import over_shards
 from optzero.engine.stages.solver import Solver
 from optzero.engine.stages.stage import NodeStage, Runtime, each_operand
 from optzero.engine.state.hyperparameters import Site
-from optzero.engine.state.params import Param
+from optzero.engine.state.params import SHARED, Param
 
 
 class VectorStage(NodeStage):
     """Calls a `WholeVector` node on all its parameters, flattened and joined.
 
-    If it `offers` its curvature to a later search, the node's own direction is not computed.
+    If it `offers` its curvature to a later search, the node's own direction is not computed. On
+    sharded parameters the node's vectors are this rank's part, and its measures cover all ranks.
     """
 
     _state_type: type[State] = WholeVectorState
@@ -31,12 +35,16 @@ class VectorStage(NodeStage):
     ) -> None:
         super().__init__(runtime, params, site)
         self._offers = offers
+        self._sharded = any(param.sharding for param in params)
+        self._has_entries = any(0 not in param.whole_shape for param in params)
         self.vector = self.as_vector()
         declared = self.reserve(site, self.vector)
         self._names = declared.keys() - {"step"}
         self._numbers = self.numbers(site, [self.vector], declared)
         self._slots = {
-            name: runtime.store.get(self.vector, site.key(name))
+            name: runtime.store.pack(params, site.key(name))
+            if self._sharded and slot.shape is None
+            else runtime.store.get(self.vector, site.key(name))
             for name, slot in declared.items()
             if not slot.host
         }
@@ -44,7 +52,7 @@ class VectorStage(NodeStage):
 
     def __call__(self, flow: Flow) -> Flow:
         active = flow.active
-        if not (any(active) and self.space.size):
+        if not (any(active) and self._has_entries):
             return flow
         objective = flow.objective
         update = objective.gradient if flow.rewritten is None else self.space.flatten(flow.updates)
@@ -105,9 +113,25 @@ class VectorStage(NodeStage):
         }
         if node.has(Trait.LOSS):
             lazy["loss"] = lambda: objective.loss.to(self.space.device, self.space.dtype)
-        yield node, self._state_type(values, self._names, lazy)
+        reduce = partial(over_shards, self.params) if self._sharded else reduce_whole
+        yield node, self._state_type(values, self._names, lazy, reduce)
         store_slots()
         self._numbers.commit(values)
+
+    def _keep(self, param: Param, key: str, slot: Slot) -> None:
+        """A vector of shards is kept as one tensor for each parameter, which can be resharded."""
+        store = self.runtime.store
+        if slot.shape is not None:
+            store.reserve(param, key, slot)
+        elif not self._sharded:
+            store.join_vector(self.params, key)
+            store.reserve(param, key, slot)
+        else:
+            store.divide_vector(self.params, key)
+            for own in self.params:
+                if SHARED + self.site.key("step") not in store.state[store.anchor]:
+                    store.state[own.owner].pop(key, None)  # The node has restarted.
+                store.reserve(own, key, replace(slot, dtype=param.dtype_of(slot)))
 
     def _bind(self, place: str, marker: Child, chain: Chain) -> Any:
         if marker.role is not Role.SOLVER:
@@ -131,7 +155,7 @@ class ConcatenatedStage(VectorStage):
     _state_type = PerTensorState
 
     def __call__(self, flow: Flow) -> Flow:
-        if not (any(flow.active) and self.space.size):
+        if not (any(flow.active) and self._has_entries):
             return flow
         assert isinstance(self.site.node, PerTensor)
         stacks = self.site.node.stacks
@@ -151,7 +175,7 @@ class ReshapingStage(VectorStage):
     """Calls a `Reshaping` node, and hands the objective that it gives to the later stages."""
 
     def __call__(self, flow: Flow) -> Flow:
-        if not (any(flow.active) and self.space.size):
+        if not (any(flow.active) and self._has_entries):
             return flow
         with self.opened(flow) as (node, state):
             return Flow(node.apply(flow.objective, state), flow.rewritten)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from optzero.core.selector import ParamInfo
 from optzero.core.slots import Slot
 from optzero.engine.distributed import Sharding, local, sharding_of
+from optzero.engine.distributed.grid import Grid
 
 SHARED = "shared."
 """Starts the keys of state that belongs to no one parameter."""
@@ -76,6 +78,14 @@ class Param:
         """Whether only its first axis is divided among ranks, if any is."""
         placements = self.sharding.placements if self.sharding else ()
         return all(place.is_replicate() or getattr(place, "dim", None) == 0 for place in placements)
+
+    @cached_property
+    def has_empty_shards(self) -> bool:
+        """Whether some rank may hold none of its entries."""
+        if (grid := Grid.of(self.sharding)) is None:
+            return False
+        boxes = grid.boxes(self.whole_shape, self.sharding)
+        return boxes is None or not boxes[grid.places[-1]].size
 
     def dtype_of(self, slot: Slot) -> torch.dtype:
         """The dtype in which a slot is stored, unless it is in codes."""

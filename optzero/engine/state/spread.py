@@ -8,15 +8,16 @@ and does not say who owned what, so all of torch's tools can save, gather and re
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from optzero.core.slots import Slot
-from optzero.engine.distributed import is_sharded, local
+from optzero.engine.distributed import is_sharded, local, unsharded
 from optzero.engine.distributed.grid import Grid, Parcel, Place
 from optzero.engine.distributed.owners import bucket_size
+from optzero.engine.state import codes
 from optzero.engine.state.floats import BITS
 from optzero.engine.state.params import Param
 from optzero.engine.state.store import Saved, Store
@@ -41,29 +42,61 @@ class SpreadingStore(Store):
 
     def __init__(self, store: Store, grid: Grid, owner_of: Callable[[Tensor, str], Place]) -> None:
         vars(self).update(vars(store))
-        self._grid, self._owner_of = grid, owner_of
+        self._whole, self._grid, self._owner_of = store, grid, owner_of
         self.entries: dict[tuple[int, str], Entry] = {}
 
     def reserve(self, param: Param, key: str, slot: Slot) -> None:
-        held, name, grid = self.state[param.owner], param.prefix + key, self._grid
-        shape = param.whole_shape if slot.shape is None else slot.shape
-        found, rows = held.get(name), grid.by_rows
-        fits = isinstance(found, Tensor) and is_sharded(found) and found.shape == shape
-        if fits and held[name].is_meta == (param.device.type == "meta"):
+        entries, name = self.state[param.owner], param.prefix + key
+        if self._is_spread(param, name, slot) and name + codes.SCALE not in entries:
             self.reserved[id(param.owner), name] = param, slot
         else:
-            super().reserve(param, key, slot)  # Whole, but only until the lines below.
-        for own in filter(held.__contains__, (name, name + BITS)):
-            tensor, shape = held[own], tuple(held[own].shape)
+            self._gather(param, name)
+            self._whole.reserve(param, key, slot)
+        self._cut(param, name, slot)
+
+    def reserve_codes(self, param: Param, key: str, slot: Slot) -> None:
+        name, record = param.prefix + key, codes.scale_record(param)
+        own, scale = codes.as_slots(slot)
+        parts = [(param, name, own), (record, name + codes.SCALE, scale)]
+        if all(self._is_spread(*part) for part in parts):
+            self.reserved |= {(id(param.owner), k): (whose, kind) for whose, k, kind in parts}
+        else:
+            self._gather(param, name)
+            self._whole.reserve_codes(param, key, slot)
+        for part in parts:
+            self._cut(*part)
+
+    def _is_spread(self, param: Param, name: str, slot: Slot) -> bool:
+        """Whether a slot can stay as it is. Any other is made whole first, one at a time."""
+        found: Any = self.state[param.owner].get(name)
+        shape = param.whole_shape if slot.shape is None else slot.shape
+        return is_sharded(found) and (found.shape, found.dtype, local(found).is_meta) == (
+            shape,
+            param.dtype_of(slot),
+            param.device.type == "meta",
+        )
+
+    def _gather(self, param: Param, name: str) -> None:
+        entries = self.state[param.owner]
+        for own in filter(entries.__contains__, (name, name + codes.SCALE)):
+            if is_sharded(entries[own]) and not entries[own].is_meta:
+                entries[own] = unsharded(entries[own])
+
+    def _cut(self, param: Param, name: str, slot: Slot) -> None:
+        """Keeps only this rank's rows of a slot, and lists it."""
+        entries, grid = self.state[param.owner], self._grid
+        rows = grid.by_rows
+        for own in filter(entries.__contains__, (name, name + BITS)):
+            tensor, shape = entries[own], tuple(entries[own].shape)
             cut = bool(shape) and not slot.host
             boxes = grid.boxes(shape, rows if cut else None)
             assert boxes is not None
             if cut:
                 sharded = is_sharded(tensor)
                 part = rows.part_of(tensor) if sharded else boxes[grid.here].of(tensor).clone()
-                held[own] = rows.wrap(part.to(param.device), shape)
+                entries[own] = rows.wrap(part.to(param.device), shape)
             parcel = Parcel(shape, boxes, self._owner_of(param.owner, own))
-            entry = Entry(param.owner, own, tensor.dtype, local(held[own]).device, parcel, cut)
+            entry = Entry(param.owner, own, tensor.dtype, local(entries[own]).device, parcel, cut)
             self.entries[id(param.owner), own] = entry
 
 

@@ -126,6 +126,13 @@ class Store:
                 shape = param.whole_shape if whole.ndim else ()
                 self.state[param.owner][param.prefix + key] = part.reshape(shape).clone()
 
+    def join_vector(self, params: Sequence[Param], key: str) -> None:
+        """The inverse of `divide_vector`, for a slot that sharded parameters have saved."""
+        held = [self.state.get(param.owner, {}) for param in params]
+        if all(param.prefix + key in own for param, own in zip(params, held, strict=True)):
+            parts = [own.pop(param.prefix + key) for param, own in zip(params, held, strict=True)]
+            self.state[self.anchor][SHARED + key] = torch.cat([p.flatten() for p in parts])
+
     def _reserve_float(self, param: Param, key: str, slot: Slot, adopt: bool) -> None:
         entries = self.state[param.owner]
         value = floats.read(entries, key) if adopt else slot.fill

@@ -49,7 +49,8 @@ class Restart(Container):
         return self
 
     def has(self, trait: Trait) -> bool:
-        return self.when == "loss_rises" if trait is Trait.LOSS else super().has(trait)
+        tests = {Trait.LOSS: "loss_rises", Trait.SUMS: "uphill"}
+        return self.when == tests[trait] if trait in tests else super().has(trait)
 
     def run(self, flow: Flow, state: ContainerState) -> Flow:
         due = self.every is not None and (state.step - 1) % self.every == 0
@@ -76,7 +77,7 @@ class LazyRows(Container):
 
     modules: Branch = Field(description="The chain, of pointwise nodes.")
     shorthand = "modules"
-    expects_sparse = True
+    traits = Trait.ROWS
     example = {"lr": 0.01, "chain": [{"LazyRows": ["Adam"]}]}
 
     @field_validator("modules")

@@ -11,6 +11,7 @@ from optzero.authoring import (
     Objective,
     Positive,
     Reshaping,
+    Trait,
     WholeVectorState,
     label,
     register,
@@ -20,6 +21,8 @@ _SHIFT = 1e-12  # So that a loss of exactly 0 is in the domain.
 
 
 class _Homotopy(Reshaping):
+    traits = Trait.LOSS | Trait.SUMS
+
     def transform(self, loss: Tensor, start: Tensor) -> Tensor:
         """The new loss. `start` is the old one where the step began."""
         raise NotImplementedError

@@ -71,7 +71,7 @@ class SaveBest(WholeVector):
     other back. After a homotopy it compares the changed loss, so put it first.
     """
 
-    traits = Trait.LOSS | Trait.OBSERVES
+    traits = Trait.LOSS | Trait.OBSERVES | Trait.SUMS
     slots = {"best_loss": number(math.inf), "best_params": Slot(exact=True)}
     example = {"lr": 0.01, "chain": ["SaveBest", "Adam"]}
 

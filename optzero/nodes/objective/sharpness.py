@@ -34,17 +34,18 @@ class SAM(Reshaping):
     )
     eps: Epsilon = Field(1e-12, gt=0, description="Floor on the norm.")
     shorthand = "rho"
-    traits = Trait.PROBES
+    traits = Trait.PROBES | Trait.SUMS
     example = {"lr": 0.01, "chain": ["SAM", "Adam"]}
 
     def apply(self, objective: Objective, state: WholeVectorState) -> Objective:
-        return objective.with_gradient(lambda at: at.moved(-self._ascent(at)).gradient)
+        return objective.with_gradient(lambda at: at.moved(-self._ascent(at, state)).gradient)
 
-    def _ascent(self, at: Objective) -> Tensor:
-        return self._on_sphere(at.gradient)
+    def _ascent(self, at: Objective, state: WholeVectorState) -> Tensor:
+        return self._on_sphere(at.gradient, state)
 
-    def _on_sphere(self, vector: Tensor) -> Tensor:
-        return vector * (self.rho / torch.linalg.vector_norm(vector).clamp(min=self.eps))
+    def _on_sphere(self, vector: Tensor, state: WholeVectorState) -> Tensor:
+        norm: Tensor = state.norm(vector)
+        return vector * (self.rho / norm.clamp(min=self.eps))
 
 
 @register
@@ -64,9 +65,9 @@ class ASAM(SAM):
     )
     example = {"lr": 0.01, "chain": ["ASAM", "Adam"]}
 
-    def _ascent(self, at: Objective) -> Tensor:
+    def _ascent(self, at: Objective, state: WholeVectorState) -> Tensor:
         scale = at.point.abs() + self.eta
-        return scale * self._on_sphere(scale * at.gradient)
+        return scale * self._on_sphere(scale * at.gradient, state)
 
 
 @register

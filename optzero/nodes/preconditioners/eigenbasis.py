@@ -47,6 +47,9 @@ class Eigenbasis(KeepsBases, Projection):
         "chain": ["EMA", {"Eigenbasis": {"modules": ["Adam"], "precond_freq": 2}}],
     }
 
+    def has(self, trait: Trait) -> bool:
+        return self.source == "grad" if trait is Trait.READS_GRADIENT else super().has(trait)
+
     def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
         slots = {} if 0 in shape else self._basis_slots(shape)
         return slots | eigenvalue_slots(shape, 1.0) if slots and self.statistics == "kl" else slots

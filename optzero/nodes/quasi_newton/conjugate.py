@@ -36,7 +36,7 @@ class ConjugateGradient(WholeVector):
             conjugate = update + self.beta(update, last, y, state.direction) * state.direction
             direction = conjugate if 0 < float(conjugate @ update) < math.inf else update
         state.last_input, state.direction = update, direction
-        return direction if state.step > 1 else direction * first_scale(update)
+        return direction if state.step > 1 else direction * first_scale(update, state)
 
     def beta(self, u: Tensor, last: Tensor, y: Tensor, d: Tensor) -> Tensor:
         """From the input, the last input, their difference and the last direction."""

@@ -26,7 +26,7 @@ class Secant(WholeVector):
         update = smooth_part(update, state)
         y = update - state.last_input
         state.last_param, state.last_input = state.param, update
-        state.stuck = not s.count_nonzero()
+        state.stuck = not state.sum(s != 0)
         return s, y
 
     def apply(self, update: Tensor, state: WholeVectorState) -> Tensor:
@@ -35,7 +35,7 @@ class Secant(WholeVector):
         bounds = state.objective.bounds
         if not state.pairs:
             update = update if bounds is None else bounds.projected(update)
-            return update * first_scale(update)
+            return update * first_scale(update, state)
         if bounds is None or not self.has(Trait.OFFERS_CURVATURE):
             return self.direction(update, state)
         return bounds.newton_step(self.curvature(state), update)
@@ -51,21 +51,24 @@ def smooth_part(update: Tensor, state: WholeVectorState) -> Tensor:
     return update if bounds is None or bounds.l1_slope is None else update - bounds.l1_slope
 
 
-def first_scale(update: Tensor) -> float:
+def first_scale(update: Tensor, state: WholeVectorState) -> float:
     """`min(1, 1/sum(abs(u)))`, but not so small that the largest entry falls under epsilon."""
     sizes = update.abs()
-    largest = float(sizes.max())
+    largest = float(state.max(sizes))
     if not 0 < largest < math.inf:
         return 1.0
-    share = 1 / float((sizes / largest).sum())  # The plain sum may overflow.
+    share = 1 / float(state.sum(sizes / largest))  # The plain sum may overflow.
     return min(1.0, max(share, torch.finfo(update.dtype).eps) / largest)
 
 
 def positive_curvature(s: Tensor, y: Tensor) -> float | None:
     """`sᵀy`, if it is finite and positive by more than its rounding error."""
-    sy, ss, yy = float(s @ y), float(s @ s), float(y @ y)
-    floor = torch.finfo(s.dtype).eps * math.sqrt(ss) * math.sqrt(yy)
-    return sy if 0 < floor < sy < math.inf else None
+    sy = float(s @ y)
+    return sy if is_positive(sy, float(s @ s), float(y @ y), s.dtype) else None
+
+
+def is_positive(sy: float, ss: float, yy: float, dtype: torch.dtype) -> bool:
+    return 0 < torch.finfo(dtype).eps * math.sqrt(ss) * math.sqrt(yy) < sy < math.inf
 
 
 def rank_one_denominator(error: Tensor, along: Tensor) -> float | None:

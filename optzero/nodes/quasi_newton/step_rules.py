@@ -17,7 +17,7 @@ from optzero.authoring import (
     number,
     register,
 )
-from optzero.nodes.quasi_newton.secant import Secant, positive_curvature
+from optzero.nodes.quasi_newton.secant import Secant, is_positive
 
 
 @register
@@ -35,14 +35,15 @@ class BarzilaiBorwein(Secant):
     )
     shorthand = "formula"
     slots = {**Secant.slots, "size": number(1.0)}
-    traits = Trait.WANTS_GRADIENT | Trait.SIZES_STEPS
+    traits = Trait.WANTS_GRADIENT | Trait.SIZES_STEPS | Trait.SUMS
     example = {"lr": 1.0, "chain": ["BarzilaiBorwein"]}
 
     def observe(self, update: Tensor, state: WholeVectorState) -> None:
         s, y = self.pair(update, state)
-        sy, size = positive_curvature(s, y), float(s.norm() / y.norm())
-        if sy and self.formula != "geometric":
-            size = float(s @ s) / sy if self.formula == "long" else sy / float(y @ y)
+        sy, ss, yy = map(float, state.sum(s * y, s * s, y * y))
+        size = math.sqrt(ss) / math.sqrt(yy) if yy else math.inf
+        if is_positive(sy, ss, yy, s.dtype) and self.formula != "geometric":
+            size = ss / sy if self.formula == "long" else sy / yy
         if 0 < size < math.inf:
             state.size = size
             state.pairs += 1
@@ -66,11 +67,11 @@ class PolyakStepSize(WholeVector):
     max_size: Annotated[float, Field(gt=0), SearchRange(1e-2, 1e2, log=True)] | None = Field(
         None, description="Largest factor on the input. Set it unless the loss can reach `f_star`."
     )
-    traits = Trait.LOSS | Trait.SIZES_STEPS
+    traits = Trait.LOSS | Trait.SIZES_STEPS | Trait.SUMS
     example = {"lr": 1.0, "chain": [{"PolyakStepSize": {"max_size": 0.5}}]}
 
     def apply(self, update: Tensor, state: WholeVectorState) -> Tensor:
-        gap, slope = state.objective.value - self.f_star, float(state.grad @ update)
+        gap, slope = state.objective.value - self.f_star, float(state.sum(state.grad * update))
         if gap <= 0 or slope <= 0:
             state.report(Stop.REACHED_F_STAR if gap <= 0 else Stop.NOT_DOWNHILL)
             return torch.zeros_like(update)

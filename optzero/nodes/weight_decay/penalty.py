@@ -1,5 +1,6 @@
 """Weight decay as a part of the objective, for chains that look at the loss itself."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -32,22 +33,24 @@ class L2Penalty(Reshaping):
     weight_decay: NonNegative = Field(0.0, description="Strength of the penalty.")
     shorthand = "weight_decay"
     words = {"weight_decay": "weight_decay"}
-    traits = Trait.DECAYS
+    traits = Trait.DECAYS | Trait.SUMS
     example = {"lr": 1.0, "weight_decay": 0.1, "chain": ["L2Penalty", "LBFGS", "StrongWolfe"]}
 
     def apply(self, objective: Objective, state: WholeVectorState) -> Objective:
-        return _Penalised(objective, self.weight_decay) if self.weight_decay else objective
+        return (
+            _Penalised(objective, self.weight_decay, state.sum) if self.weight_decay else objective
+        )
 
 
 class _Penalised(DerivedObjective):
-    def __init__(self, parent: Objective, strength: float) -> None:
+    def __init__(self, parent: Objective, strength: float, total: Callable[..., Tensor]) -> None:
         super().__init__(parent)
-        self._strength = strength
+        self._strength, self._total = strength, total
 
     @cached_property
     def loss(self) -> Tensor:
         loss = self.parent.loss
-        return loss + (self._strength / 2 * self._moving.square().sum()).to(loss.device)
+        return loss + (self._strength / 2 * self._total(self._moving.square())).to(loss.device)
 
     @cached_property
     def grads(self) -> Tensors:
@@ -59,7 +62,7 @@ class _Penalised(DerivedObjective):
         return self.space.flatten(masked(self.params, self.active))
 
     def moved(self, step: Tensor, gradient: bool = True) -> Objective:
-        return _Penalised(self.parent.moved(step, gradient), self._strength)
+        return _Penalised(self.parent.moved(step, gradient), self._strength, self._total)
 
     @cached_property
     def traced(self) -> Traced:
