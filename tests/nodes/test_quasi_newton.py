@@ -13,6 +13,7 @@ import optzero
 from optzero import nodes as n
 from optzero.core.kinds import Search
 from optzero.core.node import Trait
+from optzero.core.state import State
 from optzero.nodes.quasi_newton.secant import first_scale
 
 SIZE = 5
@@ -178,7 +179,7 @@ def test_the_first_step_is_scaled(name, grad, step):
 
 def test_the_first_step_keeps_an_entry_of_epsilon():
     # Only a coarse dtype brings the floor within reach of a small vector.
-    assert first_scale(torch.ones(1000, dtype=torch.bfloat16)) == 2**-7
+    assert first_scale(torch.ones(1000, dtype=torch.bfloat16), State({})) == 2**-7
 
 
 @pytest.mark.parametrize("name", ["LBFGS", "BFGS", "DFP", "SSBFGS", "SSBroyden"])

@@ -17,6 +17,7 @@ from torch import nn
 
 from optzero.core.errors import ConfigError, suggest
 from optzero.factory.modular import Spec, build
+from optzero.lab.training.ranks import Ranks
 from optzero.lab.training.seeding import seed_globals
 from optzero.lab.training.settings import Settings, faults_of
 
@@ -64,8 +65,9 @@ def make_optimizer(settings: Settings, task: nn.Module) -> torch.optim.Optimizer
     if not is_chain(config):
         made: torch.optim.Optimizer = _instantiate("optimizer", config, task.parameters())
         return made
+    together = "world" if Ranks.from_environment().count > 1 else None
     try:
-        return build(task, {"seed": settings.seed, **config})
+        return build(task, {"seed": settings.seed, **config}, process_group=together)
     except ConfigError as error:
         raise _under_optimizer(error) from None
 

@@ -37,9 +37,8 @@ class L2Penalty(Reshaping):
     example = {"lr": 1.0, "weight_decay": 0.1, "chain": ["L2Penalty", "LBFGS", "StrongWolfe"]}
 
     def apply(self, objective: Objective, state: WholeVectorState) -> Objective:
-        return (
-            _Penalised(objective, self.weight_decay, state.sum) if self.weight_decay else objective
-        )
+        strength = self.weight_decay
+        return _Penalised(objective, strength, state.sum) if strength else objective
 
 
 class _Penalised(DerivedObjective):
