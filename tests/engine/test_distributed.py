@@ -1,23 +1,38 @@
-"""Two gloo ranks on loopback, against one process. Every case runs in one pair of processes."""
+"""Whole runs on gloo ranks that each have a part of the batch, against one process."""
 
-import os
-import warnings
-from datetime import timedelta
+import copy
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Shard
+from torch.nn.parallel import DistributedDataParallel
 
 import optzero
-from optzero.core.kinds import PerTensor
+from optzero.authoring import PerTensor
+from scripts.benchmarks.ledger import Ledger
+from tests.engine.ranks import mesh, spawn, weights
+from tests.factory import mixture
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("distributed")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("distributed"),
+    pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
+]
 
 SHARDABLE = {
     "adamw": {"preset": "adamw", "lr": 0.01},
@@ -51,129 +66,296 @@ SHARDABLE = {
         "chain": [{"Reshape": {"modules": "Orthogonalize", "transpose": True}}],
     },
     "ahead": {"lr": 0.01, "chain": [{"EMANesterov": "Adam"}, "WeightEMA"]},
+    **{name: {"preset": name} for name in ("prodigy", "sam", "kl_shampoo")},
+    "polyak": {"lr": 1, "chain": ["L2Penalty", {"PolyakStepSize": {"max_size": 0.5}}]},
+    "novograd": {"lr": 0.01, "chain": ["NovoGrad"]},
+    "constrained": {"preset": "muon", "append": [{"Box": {"lower": -0.3, "upper": 0.3}}]},
+    "sharp_box": {"lr": 0.1, "chain": ["SAM", {"Box": {"lower": -0.3, "upper": 0.3}}]},
+    "tied_inside": {"lr": 0.01, "chain": [{"Eigenbasis": [{"ClipNorm": 0.1}, "EMA"]}]},
+    "restarted_owners": {"lr": 0.01, "chain": [{"Restart": {"modules": "SOAP", "every": 3}}]},
+    "averaged_on_owners": {
+        "lr": 0.01,
+        "chain": [{"MatrixBlocks": {"modules": "ScheduleFree", "block_size": 3}}],
+    },
     "by_loss": {"lr": 0.01, "chain": ["MulByLoss"]},
 }
-WHOLE = {
-    "lbfgs": {"preset": "lbfgs"},
-    "newton_cg": {"preset": "newton_cg"},
-    "trust_newton": {"preset": "trust_newton"},
-    "sam": {"preset": "sam"},
+REPLICATED = SHARDABLE | {name: {"preset": name} for name in ("lbfgs", "newton_cg", "trust_newton")}
+ON_FOUR = ["muon", "soap", "galore", "psgd_kron", "soap_muon", "prodigy", "novograd"]
+JOINED = {name: optzero.registry[name].example for name in ("BarzilaiBorwein", "SaveBest")}
+NARROW = {
+    "stochastic": {"preset": "adamw", "rounding": "stochastic", "state_dtype": "bfloat16"},
+    "stochastic_muon": {"preset": "muon", "rounding": "stochastic", "state_dtype": "bfloat16"},
+    "int8": {"preset": "adamw", "state_dtype": "int8"},
+    "int8_on_owners": {"preset": "soap_muon", "state_dtype": "int8"},
 }
+KEPT = Path(mixture.__file__).with_name("kept")
+RELEASED = torch.load(KEPT / "1-mixture.pt")
 
 
 def network():
-    """Five rows shard unevenly, and the last layer leaves one rank with nothing."""
+    """Five rows shard unevenly, and the last layer leaves ranks with nothing."""
     torch.manual_seed(0)
     layers = [nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5)]
     return nn.Sequential(*layers, nn.Tanh(), nn.Linear(5, 1)).double()
 
 
-def sharded():
-    return fully_shard(network(), mesh=init_device_mesh("cpu", (2,)))
+def wide(name):
+    """Some rows fill blocks of 8-bit codes, and some do not."""
+    torch.manual_seed(0)
+    layers = [nn.Linear(3, 64), nn.Linear(64, 5), nn.Linear(5, 64), nn.Linear(64, 1)]
+    return nn.Sequential(*layers).to(torch.bfloat16 if "stochastic" in name else torch.float32)
 
 
-def train(model, optimizer, steps, rows=slice(None)):
+def sharded(model=None, **options):
+    return fully_shard(model or network(), mesh=mesh(shard=dist.get_world_size()), **options)
+
+
+def train(model, optimizer, steps):
     for step in steps:
-        data = torch.randn(32, 4, generator=torch.Generator().manual_seed(step)).double()[rows]
+        data = torch.randn(32, 4, generator=torch.Generator().manual_seed(step))
+        data = data[dist.get_rank() :: dist.get_world_size()] if dist.is_initialized() else data
 
-        def closure(data=data):
+        def closure(data=data.to(next(model.parameters()).dtype)):  # noqa: B008
             optimizer.zero_grad()
             loss = (model(data[:, :3]) - data[:, 3:]).square().mean()
             loss.backward()
             return loss
 
         optimizer.step(closure)
-    whole = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
-    return torch.cat([param.detach().flatten() for param in whole])
+    return weights(model)
+
+
+def run(model, config, steps=range(5), **options):
+    return train(model, optzero.build(model, config, **options), steps)
 
 
 def save(model, optimizer, folder):
     dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=folder)
 
 
-def load(model, optimizer, folder):
+def resumed(model, config, folder):
+    optimizer = optzero.build(model, config)
     state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
     dcp.load(state, checkpoint_id=folder)
     set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+    return train(model, optimizer, range(2, 5))
 
 
-WORK = []
+def resumed_once_converted(model, config, folder):
+    dcp_to_torch_save(folder, folder / "whole.pt")
+    state, optimizer = torch.load(folder / "whole.pt"), optzero.build(model, config)
+    model.load_state_dict(state["m"])
+    optimizer.load_state_dict(state["o"])
+    return train(model, optimizer, range(2, 5))
 
 
-class Counts(PerTensor):
-    stacks = True
+def saved_and_resumed(make, config, folder):
+    """The weights after five steps, of a run that saves after two and of one that goes on there."""
+    model = make()
+    optimizer = optzero.build(model, config)
+    train(model, optimizer, range(2))
+    save(model, optimizer, folder)
+    return train(model, optimizer, range(2, 5)), resumed(make(), config, folder)
 
-    def apply(self, update, state):
-        return state.share(lambda part: WORK.append(len(part)) or 2 * part, update)
+
+def replicated(config):
+    model = network()
+    optimizer = optzero.build(model, config, process_group="world")  # Before it is wrapped.
+    return train(DistributedDataParallel(model), optimizer, range(5))
 
 
-def one_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    warnings.simplefilter("error", optzero.CompileWarning)
-    store = dist.FileStore(str(folder / "store"), 2)
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=120)
-    )
-    rows, found = slice(rank, None, 2), {}
-    for name, config in (SHARDABLE | WHOLE).items():
-        model = network()
-        optimizer = optzero.build(model, config)  # Before it is wrapped, as many hosts do.
-        found["ddp", name] = train(
-            nn.parallel.DistributedDataParallel(model), optimizer, range(5), rows
-        )
-    for name, config in SHARDABLE.items():
-        model, twin = sharded(), sharded()
-        optimizer, resumed = optzero.build(model, config), optzero.build(twin, config)
-        train(model, optimizer, range(2), rows)
-        save(model, optimizer, folder / name)
-        found["fsdp", name] = train(model, optimizer, range(2, 5), rows)
-        load(twin, resumed, folder / name)
-        found["resumed", name] = train(twin, resumed, range(2, 5), rows)
+def int8_under_zero():
+    found = []
+    for resumes in (False, True):
+        model = DistributedDataParallel(wide("int8"))
+        make = partial(ZeroRedundancyOptimizer, optimizer_class=optzero.Optimizer, **NARROW["int8"])
+        optimizer = make(model.parameters())
+        train(model, optimizer, range(2))
+        if resumes:
+            optimizer.consolidate_state_dict()
+            saved = [None if dist.get_rank() else optimizer.state_dict()]
+            dist.broadcast_object_list(saved)
+            optimizer = make(model.parameters())
+            optimizer.load_state_dict(saved[0])
+        found.append(train(model, optimizer, range(2, 5)))
+    return found
 
-    for name, model in (
-        ("ddp", nn.parallel.DistributedDataParallel(network())),
-        ("fsdp", sharded()),
-    ):
-        WORK.clear()
-        group = dist.group.WORLD if name == "ddp" else None
-        train(model, optzero.Modular(model, Counts(), lr=0.1, process_group=group), [0], rows)
-        found["work", name] = sum(WORK)
 
-    model = network()  # Unwrapped: the ranks train different models, and must not be mixed.
-    found["apart"] = train(model, optzero.build(model, preset="muon"), range(2 + rank))
+def with_another_state_dtype(model, first, then):
+    optimizer = optzero.build(model, preset="soap_muon", state_dtype=first)
+    train(model, optimizer, range(3))
+    other = optzero.build(model, preset="soap_muon", state_dtype=then)
+    other.load_state_dict(optimizer.state_dict(), settings=False)
+    return train(model, other, range(3, 5))
 
-    with pytest.raises(optzero.ConfigError) as refusal:
-        optzero.build(sharded(), preset="lbfgs")
-    found["refusal"] = str(refusal.value)
 
+def with_a_nan_on_one_rank():
     model = sharded()
     optimizer = optzero.build(model, SHARDABLE["guarded"])
-    before = train(model, optimizer, [0], rows)
-    if rank == 1:
+    before = train(model, optimizer, [0])
+    if dist.get_rank():
         model[0].weight.grad.to_local().fill_(torch.nan)
     optimizer.step()
-    found["skipped"] = torch.equal(train(model, optimizer, []), before)
-    found["after_skip"] = train(model, optimizer, range(1, 5), rows)
-    torch.save(found, folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    return torch.equal(weights(model), before), train(model, optimizer, range(1, 5))
+
+
+def handled_by_a_host(model, name, folder=None):
+    """All that a host may do between two steps."""
+    model[0].requires_grad_(False)
+    optimizer = optzero.build(model[:4].parameters(), SHARDABLE[name], model=model)
+    train(model, optimizer, [0])
+    optimizer.add_param_group({"params": list(model[4:].parameters())})
+    optimizer.monitor()
+    train(model, optimizer, [1])
+    optimizer.monitor(False)
+    model[0].requires_grad_(True)
+    train(model, optimizer, [2])
+    if not (folder and dist.get_rank()):
+        optimizer.explain(), optimizer.hyperparameters()
+    optimizer.load_state_dict(copy.deepcopy(optimizer).state_dict())
+    train(model, optimizer, [3])
+    if folder:
+        dcp.async_save(optimizer.state_dict(), checkpoint_id=folder / f"async {name}").result()
+        whole = StateDictOptions(full_state_dict=True)
+        state = get_optimizer_state_dict(model, optimizer, options=whole)
+        set_optimizer_state_dict(model, optimizer, state, options=whole)
+    optimizer.eval()
+    evaluated = weights(model)
+    optimizer.train()
+    return evaluated, train(model, optimizer, [4])
+
+
+def with_few_gradients(model):
+    """A bucket is run whole or tensor by tensor, by its size. That differs from rank to rank."""
+    optimizer = optzero.build(model, preset="lamb")
+    for index, param in enumerate(model.parameters()):
+        param.grad = param.detach().cos() if index < 2 else None
+    optimizer.step()
+    return weights(model)
+
+
+def uneven_bucket():
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Linear(4000, 3, bias=False) for _ in range(3))).double()
+
+
+def with_a_fault_on_one_owner():
+    class Picky(PerTensor):
+        def apply(self, update, state):
+            if update.shape == (5, 3):
+                raise ValueError("not this one")
+            return update
+
+    with pytest.raises(ValueError) as error:
+        run(sharded(), {"lr": 0.1, "chain": [Picky()]})
+    return str(error.value)
+
+
+def tensors_seen():
+    seen = []
+
+    class Looks(PerTensor):
+        def apply(self, update, state):
+            return seen.append(tuple(update.shape)) or update
+
+    run(sharded(), {"lr": 0.1, "chain": [Looks()]}, [0])
+    return seen
+
+
+def rows_cut_into_columns():
+    model = sharded(nn.Embedding(4, 4), shard_placement_fn=lambda _: Shard(1))
+    with pytest.raises(optzero.ConfigError) as error:
+        optzero.build(model, preset="sparse_adam")
+    return str(error.value)
+
+
+def train_mixture(model, optimizer, steps):
+    for step in steps:
+        tokens = torch.arange(14) % 7
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(tokens), (tokens + step % 2) % 5).backward()
+        optimizer.step()
+    return weights(model)
+
+
+def with_experts(model, name):
+    optimizer = optzero.build(model, SHARDABLE[name])
+    train_mixture(model, optimizer, range(2))
+    optimizer.load_state_dict(optimizer.state_dict())
+    return train_mixture(model, optimizer, range(2, 4))
+
+
+def traffic_for_experts():
+    model = sharded(mixture.Mixture())
+    optimizer = optzero.build([model.experts.up], preset="soap", model=model)
+    train_mixture(model, optimizer, [0])
+    with Ledger() as ledger:
+        optimizer.step()
+    return len(ledger.collectives)
+
+
+def from_the_release(name):
+    model = mixture.Mixture()
+    model.load_state_dict(RELEASED[name]["model"])
+    optimizer = optzero.build(sharded(model), mixture.CONFIGS[name.split("-")[0]])
+    optimizer.load_state_dict(RELEASED[name]["optimizer"])
+    return train_mixture(model, optimizer, range(3, 6))
+
+
+def on_two(folder):
+    found = {("ddp", name): partial(replicated, config) for name, config in REPLICATED.items()}
+    for name, config in (SHARDABLE | JOINED).items():
+        found["fsdp", name] = partial(saved_and_resumed, sharded, config, folder / name)
+    for name, config in NARROW.items():
+        for wrapper, wrap in {"ddp": DistributedDataParallel, "fsdp": sharded}.items():
+            make, path = lambda wrap=wrap, name=name: wrap(wide(name)), folder / wrapper / name
+            found[wrapper, name] = partial(saved_and_resumed, make, config, path)
+    for name in ("soap_muon", "galore", "averaged_on_owners"):
+        found["host", name] = lambda name=name: handled_by_a_host(sharded(), name, folder)
+    for pair in (("float32", "int8"), ("int8", "float32")):
+        found[pair] = lambda pair=pair: with_another_state_dtype(sharded(wide("int8")), *pair)
+    found |= {("released", name): partial(from_the_release, name) for name in RELEASED}
+    offload = {"offload_policy": CPUOffloadPolicy(pin_memory=False)}
+    return found | {
+        "offloaded": lambda: run(sharded(**offload), SHARDABLE["soap_muon"]),
+        "zero": int8_under_zero,
+        "nan": with_a_nan_on_one_rank,
+        "few": lambda: with_few_gradients(sharded(uneven_bucket())),
+        "fault": with_a_fault_on_one_owner,
+        "seen": tensors_seen,
+        "columns": rows_cut_into_columns,
+        "traffic": traffic_for_experts,
+    }
+
+
+def on_four(saved, folder):
+    found = {
+        name: lambda name=name: resumed(sharded(), SHARDABLE[name], saved / name)
+        for name in ON_FOUR
+    }
+    for name in ("muon", "soap", "soap_muon"):
+        found["experts", name] = lambda n=name: with_experts(sharded(mixture.Mixture().double()), n)
+    config, path = NARROW["int8_on_owners"], saved / "fsdp/int8_on_owners"
+    found["int8"] = lambda: resumed(sharded(wide("int8")), config, path)
+    for name in ("stochastic_muon", "int8"):
+        hybrid = partial(fully_shard, mesh=mesh(copy=2, shard=2))
+        found["hsdp", name] = lambda name=name: run(hybrid(wide(name)), NARROW[name])  # noqa: B023
+    return found
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("ranks")
+    return tmp_path_factory.mktemp("two")
 
 
 @pytest.fixture(scope="module")
-def ranks(folder):
-    torch.multiprocessing.spawn(one_rank, (folder,), nprocs=2)
-    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+def two(folder):
+    return spawn(on_two, 2, folder)
 
 
-def alone(config, steps=5):
-    model = network()
-    return train(model, optzero.build(model, config), range(steps))
+@pytest.fixture(scope="module")
+def four(two, folder, tmp_path_factory):
+    return spawn(partial(on_four, folder), 4, tmp_path_factory.mktemp("four"))
 
 
 def close(result, expected):
@@ -181,41 +363,118 @@ def close(result, expected):
     torch.testing.assert_close(result, expected, rtol=1e-7, atol=1e-7)
 
 
-@pytest.mark.parametrize("name", SHARDABLE | WHOLE)
-def test_ddp_equals_one_process(ranks, name):
-    assert torch.equal(ranks[0]["ddp", name], ranks[1]["ddp", name])
-    close(ranks[0]["ddp", name], alone((SHARDABLE | WHOLE)[name]))
+def moves_alike(result, expected, start, share):
+    assert (result - expected).float().norm() < share * (expected - start).float().norm()
+
+
+@pytest.mark.parametrize("name", REPLICATED)
+def test_ddp_equals_one_process(two, name):
+    assert torch.equal(*two["ddp", name])
+    close(two["ddp", name][0], run(network(), REPLICATED[name]))
+
+
+@pytest.mark.parametrize("name", SHARDABLE | JOINED)
+def test_fsdp_equals_one_process_and_resumes_exactly(two, name):
+    unbroken, again = two["fsdp", name][0]
+    close(unbroken, run(network(), (SHARDABLE | JOINED)[name]))
+    assert torch.equal(again, unbroken)
 
 
 @pytest.mark.parametrize("name", SHARDABLE)
-def test_fsdp_equals_one_process_and_resumes_exactly(ranks, name):
-    close(ranks[0]["fsdp", name], alone(SHARDABLE[name]))
-    assert torch.equal(ranks[0]["resumed", name], ranks[0]["fsdp", name])
+def test_a_checkpoint_of_two_ranks_loads_into_one_process(two, folder, name):
+    close(resumed(network(), SHARDABLE[name], folder / name), two["fsdp", name][0][0])
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("name", SHARDABLE)
-def test_a_checkpoint_of_two_ranks_loads_into_one_process(ranks, folder, name):
-    model = network()
-    optimizer = optzero.build(model, SHARDABLE[name])
-    load(model, optimizer, folder / name)
-    close(train(model, optimizer, range(2, 5)), ranks[0]["fsdp", name])
+@pytest.mark.parametrize("name", JOINED)
+def test_a_vector_that_was_sharded_is_joined_once_converted(two, folder, name):
+    close(resumed_once_converted(network(), JOINED[name], folder / name), two["fsdp", name][0][0])
 
 
-@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
-def test_ranks_share_the_work(ranks, mode):
-    assert [found["work", mode] for found in ranks] == [4, 4]
+@pytest.mark.parametrize("name", ON_FOUR)
+def test_a_checkpoint_of_two_ranks_loads_into_four(two, four, name):
+    close(four[name][3], two["fsdp", name][0][0])
 
 
-def test_ranks_with_their_own_models_stay_apart(ranks):
-    for rank, found in enumerate(ranks):
-        assert torch.equal(found["apart"], alone({"preset": "muon"}, 2 + rank))
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_checkpoint_loads_into_shards(two, name):
+    torch.testing.assert_close(two["released", name][1], RELEASED[name]["later"], rtol=0, atol=2e-5)
 
 
-def test_what_cannot_be_sharded_is_refused_by_name(ranks):
-    assert all("LBFGS, StrongWolfe must see all" in found["refusal"] for found in ranks)
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("name", NARROW)
+def test_in_few_bits_ranks_agree_and_resume_exactly(two, wrapper, name):
+    (first, first_again), (second, second_again) = two[wrapper, name]
+    assert all(torch.equal(first, other) for other in (first_again, second, second_again))
+    # Their rounding is not that of one process, whose batch is added up in another order.
+    moves_alike(first, run(wide(name), NARROW[name]), weights(wide(name)), 0.2)
 
 
-def test_a_nan_on_one_rank_skips_the_step_on_all(ranks):
-    assert all(found["skipped"] for found in ranks)
-    close(ranks[0]["after_skip"], alone(SHARDABLE["guarded"]))
+@pytest.mark.parametrize("name", ["stochastic_muon", "int8"])
+def test_in_few_bits_the_replicas_of_a_shard_agree(four, name):
+    assert torch.equal(four["hsdp", name][0], four["hsdp", name][3])
+
+
+def test_int8_resumes_under_zero(two):
+    (unbroken, again), (other, _) = two["zero"]
+    assert torch.equal(unbroken, other)
+    moves_alike(again, unbroken, weights(wide("int8")), 0.05)  # Its noise starts again.
+
+
+def test_int8_reshards_and_loads_into_one_process_once_converted(two, four, folder):
+    name, start = "int8_on_owners", weights(wide("int8"))
+    converted = resumed_once_converted(wide(name), NARROW[name], folder / "fsdp" / name)
+    for result in (converted, four["int8"][0]):
+        moves_alike(result, two["fsdp", name][0][0], start, 0.05)
+
+
+def test_codes_that_were_read_as_floats_are_refused(two, folder):
+    with pytest.raises(ValueError, match="saved in 8 bits.*dcp_to_torch_save"):
+        resumed(wide("int8"), {"preset": "adamw"}, folder / "fsdp/int8")
+
+
+@pytest.mark.parametrize("pair", [("float32", "int8"), ("int8", "float32")], ids="-".join)
+def test_state_on_its_owners_changes_dtype(two, pair):
+    expected = run(wide("int8"), {"preset": "soap_muon"})
+    moves_alike(two[pair][0], expected, weights(wide("int8")), 0.05)
+
+
+@pytest.mark.parametrize("name", ["soap_muon", "galore", "averaged_on_owners"])
+def test_a_host_may_regroup_monitor_copy_and_save_between_steps(two, name):
+    close(two["host", name][1], handled_by_a_host(network(), name))
+
+
+@pytest.mark.parametrize("name", ["muon", "soap", "soap_muon"])
+def test_three_experts_on_four_ranks(four, name):
+    close(four["experts", name][3], with_experts(mixture.Mixture().double(), name))
+
+
+def test_experts_stay_where_they_are(two):
+    assert two["traffic"] == [0, 0]
+
+
+def test_each_tensor_is_worked_on_whole_by_one_rank(two):
+    first, second = two["seen"]
+    assert sorted(first + second) == sorted(tuple(p.shape) for p in network().parameters())
+    assert first.count((5, 5)) == second.count((5, 5))
+
+
+def test_a_fault_on_one_owner_is_raised_on_all(two):
+    assert all("Picky.apply failed on 0.weight" in error for error in two["fault"])
+
+
+def test_cpu_offload(two):
+    close(two["offloaded"][0], two["fsdp", "soap_muon"][0][0])
+
+
+def test_uneven_shards_of_which_few_have_gradients(two):
+    close(two["few"][1], with_few_gradients(uneven_bucket()))
+
+
+def test_rows_that_are_cut_are_refused_by_name(two):
+    assert "LazyRows must see whole rows, and those of weight" in two["columns"][0]
+
+
+def test_a_nan_on_one_rank_skips_the_step_on_all(two):
+    for skipped, later in two["nan"]:
+        assert skipped
+        close(later, run(network(), SHARDABLE["guarded"]))

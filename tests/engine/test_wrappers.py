@@ -35,6 +35,9 @@ CONFIGS |= {
     when: {"lr": 0.5, "chain": [{"Restart": {"modules": "HeavyBall", "when": when}}]}
     for when in ("uphill", "loss_rises")
 }
+# Four ranks are dear. Each kind of stage, and each row of the manual's table, is among these.
+ON_A_GRID = "adamw muon soap lamb soap_muon GaLore PSGDKron Prodigy MulByLoss SAM".split()
+ON_A_GRID += "BarzilaiBorwein SkipNonFinite uphill LazyRows NovoGrad Box LBFGS GaussNewton".split()
 PAGE = (Path(__file__).parents[2] / "docs/distributed.md").read_text(encoding="utf-8")
 COLUMNS = {"ddp": 0, "fsdp2": 1, "hsdp": 1, "tp": 2, "zero": 3, "fsdp1": 4, "deepspeed": 4}
 
@@ -51,7 +54,12 @@ def residuals(model, step):
     return model(data[:, :4]) - data[:, 4:]
 
 
-def train(model, optimizer, steps=range(3), weight=1, fits=False):
+def train(model, optimizer, steps=range(3), weight=1):
+    advance(model, optimizer, steps, weight)
+    return weights(model)
+
+
+def advance(model, optimizer, steps, weight=1, fits=False):
     """The ranks' losses have the weights 2 and 0: they differ, and their mean is exact."""
     for step in steps:
 
@@ -64,7 +72,6 @@ def train(model, optimizer, steps=range(3), weight=1, fits=False):
             return loss
 
         optimizer.step(closure)
-    return weights(model)
 
 
 def ddp(config):
@@ -138,11 +145,11 @@ def outcome(wrap, name):
         return str(refusal)
     if fits(name):  # The optimizer may be built before DDP, so only a step can tell.
         with pytest.raises(RuntimeError, match="DistributedDataParallel spreads") as refusal:
-            train(model, optimizer, fits=True)
+            advance(model, optimizer, [0], fits=True)
         return str(refusal.value)
     if wrap in (ddp, zero, fsdp1):
         return train(model, optimizer, weight=weight), {}
-    train(model, optimizer, range(2), weight)
+    advance(model, optimizer, range(2), weight)
     saved = optimizer.state_dict()
     entries = {(i, key): v for i, own in saved["state"].items() for key, v in own.items()}
     copies = {key: value.clone() for key, value in entries.items() if type(value) is not DTensor}
@@ -208,12 +215,6 @@ def table():
     return {row: [cell.strip() == "yes" for cell in cells.split("|")] for row, cells in lines}
 
 
-def on_a_grid(name):
-    """Four ranks are dear, so they run each node that is more than a function of each entry."""
-    found = rows(name)
-    return found != {"entries"} or name in ("adamw", "ScheduleFree", "Box")
-
-
 def on_two(folder):
     wraps = (ddp, fsdp2, zero, fsdp1)
     return {(w.__name__, name): partial(outcome, w, name) for w in wraps for name in CONFIGS} | {
@@ -225,7 +226,7 @@ def on_two(folder):
 
 
 def on_four(folder):
-    return {(w.__name__, name): partial(outcome, w, name) for w in (hsdp, tp) for name in CONFIGS}
+    return {(w.__name__, name): partial(outcome, w, name) for w in (hsdp, tp) for name in ON_A_GRID}
 
 
 @pytest.fixture(scope="module")
@@ -260,7 +261,7 @@ def test_on_two_ranks(two, wrapper, name):
 
 
 @pytest.mark.parametrize("wrapper", ["hsdp", "tp"])
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", ON_A_GRID)
 def test_on_a_grid_of_four(four, wrapper, name):
     check(wrapper, name, four[wrapper, name])
 
@@ -271,7 +272,7 @@ def test_on_a_flat_buffer_as_deepspeed_makes(name):
 
 
 def test_each_row_of_the_table_has_nodes_and_its_examples_belong_to_it():
-    assert set().union(*map(rows, CONFIGS)) == set(table())
+    assert set().union(*map(rows, CONFIGS)) == set().union(*map(rows, ON_A_GRID)) == set(table())
     for row, text in re.findall(r"^\| \*\*(.+?)\*\*(.*?)\|", PAGE, re.MULTILINE):
         assert all(row in rows(name) for name in re.findall("`(.+?)`", text)), row
 

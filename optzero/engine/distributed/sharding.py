@@ -83,7 +83,7 @@ def _with_own_storage(view: Tensor) -> Tensor:
 
     A DTensor around a view with an offset cannot be pickled or copied.
     """
-    if not view.storage_offset() or not view.is_contiguous():
+    if view.is_meta or not view.storage_offset() or not view.is_contiguous():
         return view
     if not view.numel():
         return view.new_empty(view.shape)
