@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from optzero.core.errors import suggest
+from optzero.core.kinds import shares_a_slot
 from optzero.core.node import label, walk
+from optzero.engine.distributed import sharding_of
 from optzero.engine.engine import Engine
 from optzero.engine.stages.whole_vector import VectorStage
 from optzero.engine.state.codes import SCALE
@@ -21,7 +23,7 @@ class NodeView:
     """A read-only view of one node: each slot is an attribute, and each `@action` a method.
 
     A slot that all parameters share is a number or a copy of its tensor. Any other is a dict by
-    parameter.
+    parameter; or one vector, if the node couples the parameters and they are not sharded.
     """
 
     def __init__(self, engine: Callable[[], Engine], name: str) -> None:
@@ -56,6 +58,10 @@ class NodeView:
                     return values[param.owner]
         if not values:
             raise AttributeError(f"{label(self._site.node)} has no slot or action called {name}.")
+        if shares_a_slot(self._site.node) and not any(map(sharding_of, values)):
+            first = next(iter(values.values()))
+            is_number = not isinstance(first, Tensor)
+            return first if is_number else torch.cat([part.flatten() for part in values.values()])
         return values
 
     def __setattr__(self, name: str, value: Any) -> None:

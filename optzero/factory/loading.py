@@ -115,7 +115,7 @@ def _load_as(
     # torch.distributed.checkpoint drops the state of frozen parameters.
     dropped = {p for p in notes if not p.requires_grad and p not in handover.offered}
     rounded = {p for p, note in notes.items() if getattr(torch, note["dtype"]) in LOW_PRECISION}
-    rounded = rounded if theirs["options"]["rounding"] == "compensated" else set()
+    rounded = set() if theirs["options"].get("rounding") == "stochastic" else rounded
     dropped = set() if dropped == set(notes) else dropped
     dropped |= {p for p in notes if not local(p).numel()}  # And FSDP1 that of empty shards.
     rebuilt = bool(other_tree or (changed and not settings))

@@ -19,7 +19,8 @@ import torch
 import optzero
 from optzero.testing.problem import Run
 from scripts.benchmarks.models import parameters
-from scripts.benchmarks.speed import CLIPPED, medians
+from scripts.benchmarks.rows import CLIPPED
+from scripts.benchmarks.timing import Timed, medians
 
 
 def resident(field: str = "VmRSS") -> int:
@@ -68,7 +69,7 @@ def scaling() -> None:
         steps = {name: optzero.build(p, preset="adamw").step for name, p in models.items()}
         for step in steps.values():
             step()
-        times = medians(steps, "cpu", 4)
+        times = medians({name: Timed(step) for name, step in steps.items()}, "cpu", 4)
         small, large = (times[name] / sum(p.numel() for p in models[name]) for name in pair)
         print(f"time per element, {pair[1]} over {pair[0]}: {large / small:.2f}")
 

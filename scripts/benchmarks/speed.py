@@ -1,258 +1,134 @@
-"""Times a step of optzero and of its peers, interleaved, and prints the ratios of the medians.
+"""Times a step of optzero and of its peers, which take turns, and prints the ratios of the medians.
 
-python -m scripts.benchmarks.speed [--device cuda] [--threads 1 2] [--only AdamW] [--skip heavyball]
+python -m scripts.benchmarks.speed presets [--only adam] [--variants 0 3] [--model transformer]
+python -m scripts.benchmarks.speed special [--device cuda] [--threads 2] [--model gpt2]
 """
 
 import argparse
-import importlib
-import statistics
-import time
+import random
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
 import optzero
-from scripts.benchmarks.models import parameters
+from optzero.core.node import Trait, any_has
+from scripts.benchmarks.models import MODELS, loss_of, module
+from scripts.benchmarks.rows import SPECIAL, Row, preset_row, training_presets
+from scripts.benchmarks.timing import Step, Timed, bare_products, medians, plain_copy, seconds
 
-Step = Callable[[], Any]
-Maker = Callable[[list[torch.Tensor]], Step]
-
-REFRESH = 10
-
-
-def ours(**config: Any) -> Maker:
-    return lambda params: optzero.build(params, **config).step
-
-
-def peer(name: str, **options: Any) -> Maker:
-    module, _, attribute = name.rpartition(".")
-
-    def make(params: list[torch.Tensor]) -> Step:
-        optimizer = getattr(importlib.import_module(module), attribute)(params, **options)
-        if module != "heavyball":
-            return optimizer.step
-        grads = [param.grad for param in params]
-
-        def step() -> None:
-            for param, grad in zip(params, grads, strict=True):
-                param.grad = grad  # HeavyBall takes the gradients away.
-            optimizer.step()
-
-        return step
-
-    return make
-
-
-def torchzero(*names: str) -> Maker:
-    def make(params: list[torch.Tensor]) -> Step:
-        tz = importlib.import_module("torchzero")
-        arguments = {"WeightDecay": [0.01], "LR": [1e-3]}
-        modules = [getattr(tz.m, name)(*arguments.get(name, [])) for name in (*names, "LR")]
-        return tz.Optimizer(params, *modules).step
-
-    return make
-
-
-def clipped_fused_adamw(params: list[torch.Tensor]) -> Step:
-    optimizer = torch.optim.AdamW(params, fused=True)
-    return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
-
-
-def copy(tensors: float) -> Maker:
-    """Moves as many bytes as a step that reads and writes this many parameter-sized tensors."""
-
-    def make(params: list[torch.Tensor]) -> Step:
-        source = params[0].new_ones(int(sum(param.numel() for param in params) * tensors / 2))
-        target = torch.empty_like(source)
-        return lambda: target.copy_(source)
-
-    return make
-
-
-def one_group(name: str, **options: Any) -> Maker:
-    return lambda params: peer(name, **options)([{"params": params, "use_muon": True}])
-
-
-@dataclass
-class Row:
-    """The figure is taken against the fastest of `peers`. `others` are only reported."""
-
-    name: str
-    model: str
-    subject: Maker
-    peers: dict[str, Maker]
-    others: dict[str, Maker] = field(default_factory=dict)
-    steps: int = 1  # That one timing must span.
-
-
-FUSED = {"torch fused": peer("torch.optim.AdamW", fused=True)}
-FOREACH = {"torch foreach": peer("torch.optim.AdamW", foreach=True)}
-SIZES = ("transformer", "500 tensors", "8 tensors")
-CLIPPED = [{"ClipNorm": 1.0}, "Adam", "Cautious", "WeightDecay"]
-SCHEDULES = {
-    "lr": {"warmup": 10, "decay": "cosine"},
-    "weight_decay": {"decay": "cosine", "end": 0.4},
-    "Adam": {"beta1": {"warmup": 5000, "start": 0.85}},
+VARIANTS = {
+    "float32": (torch.float32, False),
+    "bfloat16": (torch.bfloat16, False),
+    "float32, changing": (torch.float32, True),
+    "bfloat16, changing": (torch.bfloat16, True),
 }
-
-ROWS = [
-    *(
-        Row(
-            "AdamW",
-            model,
-            ours(preset="adamw"),
-            FUSED,
-            {"torchzero": torchzero("Adam", "WeightDecay")},
-        )
-        for model in SIZES
-    ),
-    *(Row("AdamW, compiled", m, ours(preset="adamw", compile=True), FUSED) for m in SIZES[1:]),
-    *(Row("AdamW, eager", model, ours(preset="adamw", compile=False), FOREACH) for model in SIZES),
-    Row(
-        "Scheduled AdamW",
-        "transformer",
-        ours(preset="adamw", total_steps=10_000, schedules=SCHEDULES),
-        {"no schedules": ours(preset="adamw")},
-    ),
-    Row(
-        "Clipped cautious AdamW",
-        "transformer",
-        ours(chain=CLIPPED, lr=1e-3, weight_decay=0.01),
-        {"torch clip and fused": clipped_fused_adamw},
-    ),
-    Row(
-        "Rprop",
-        "transformer",
-        ours(preset="rprop"),
-        {
-            "torch": peer("torch.optim.Rprop"),
-            "torch foreach": peer("torch.optim.Rprop", foreach=True),
-            "torchzero": torchzero("Rprop"),
-        },
-        {"copy": copy(7)},
-    ),
-    Row(
-        "Lion",
-        "transformer",
-        ours(preset="lion"),
-        {"pytorch_optimizer": peer("pytorch_optimizer.Lion"), "torchzero": torchzero("Lion")},
-        {"copy": copy(5)},
-    ),
-    Row(
-        "AdEMAMix",
-        "transformer",
-        ours(preset="ademamix"),
-        {
-            "pytorch_optimizer": peer("pytorch_optimizer.AdEMAMix"),
-            "heavyball": peer("heavyball.AdEMAMix"),
-        },
-        {"copy": copy(9)},
-    ),
-    Row(
-        "Muon",
-        "matrices",
-        ours(
-            chain=[{"NAG": {"momentum": 0.95}}, "Orthogonalize", "WeightDecay"],
-            lr=1e-3,
-            weight_decay=0.1,
-        ),
-        {
-            "torch": peer("torch.optim.Muon"),
-            "pytorch_optimizer": one_group("pytorch_optimizer.Muon"),
-            "heavyball": peer("heavyball.Muon"),
-        },
-        {"torchzero": torchzero("NAG", "Orthogonalize")},
-    ),
-    Row(
-        "SOAP",
-        "matrices",
-        ours(chain=[{"SOAP": {"precond_freq": REFRESH}}], lr=1e-3),
-        {
-            "pytorch_optimizer": peer("pytorch_optimizer.SOAP", precondition_frequency=REFRESH),
-            "heavyball": peer("heavyball.SOAP", precondition_frequency=REFRESH),
-            "torchzero": torchzero("SOAP"),
-        },
-        steps=REFRESH,
-    ),
-    Row(
-        "Shampoo",
-        "matrices",
-        ours(chain=[{"Shampoo": {"update_freq": REFRESH}}], lr=1e-3),
-        {
-            "pytorch_optimizer": peer(
-                "pytorch_optimizer.Shampoo", preconditioning_compute_steps=REFRESH
-            ),
-            "torchzero": torchzero("Shampoo"),
-        },
-        steps=REFRESH,
-    ),
-]
+LIMITS = ("copy", "products")
 
 
-def seconds(step: Step, count: int, device: str) -> float:
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    wait()
-    began = time.perf_counter()
-    for _ in range(count):
-        step()
-    wait()
-    return (time.perf_counter() - began) / count
+class Result(NamedTuple):
+    seconds: float
+    ratios: dict[str, float]
+    """Of optzero's time to that of each peer and limit."""
+    fastest: str | None
+    failures: list[str]
+
+    def ratio(self, name: str | None) -> str:
+        return f"{self.ratios[name]:.2f}" if name in self.ratios else "-"
 
 
-def medians(steps: dict[str, Step], device: str, budget: float, span: int = 1) -> dict[str, float]:
-    """Each timing covers at least 20 ms. The contestants take turns, at least three each."""
-    counts = {}
-    for name, step in steps.items():
-        counts[name] = span * max(1, round(0.02 / span / seconds(step, 1, device)))
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    end, rounds = time.perf_counter() + budget, 0
-    while rounds < 3 or time.perf_counter() < end:
-        rounds += 1
-        for name, step in steps.items():
-            times[name].append(seconds(step, counts[name], device))
-    return {name: statistics.median(found) for name, found in times.items()}
+def feeding(model: nn.Module, changing: bool) -> Step:
+    """The call that gives a model its gradients. Every contestant lacks the same ones."""
+    pairs = [(param, param.grad, param.grad.clone()) for param in model.parameters()]
+    chance = random.Random(0)
+
+    def feed() -> None:
+        for param, grad, kept in pairs:
+            if grad._version > 0 and not grad.is_sparse:  # Some peers write to it.
+                grad.data.copy_(kept)
+            param.grad = grad
+        if changing and len(pairs) > 1:
+            for param, _, _ in chance.sample(pairs, max(1, round(len(pairs) / 10))):
+                param.grad = None
+
+    return feed
 
 
-def race(row: Row, device: str, budget: float, skip: list[str]) -> str:
-    steps, notes = {}, []
-    for name, make in ({"optzero": row.subject} | row.peers | row.others).items():
+def race(row: Row, device: str, budget: float, limits: bool) -> Result:
+    def entered(model: nn.Module, step: Step) -> Timed:
+        timed = Timed(step, feeding(model, row.changing))
+        seconds(timed, row.span + 1, device)  # Compiles, allocates the state, and refreshes it.
+        return timed
+
+    model = module(row.model, device, row.dtype)
+    optimizer = optzero.build(model, row.config)
+    probes = any_has(optimizer.spec._blueprint.chain, Trait.PROBES)
+    step = (lambda own=model: optimizer.step(loss_of(own))) if probes else optimizer.step
+    field, failures = {"optzero": entered(model, step)}, []
+    for name, make in row.peers.items():
+        model = module(row.model, device, row.dtype)
         try:
-            if name not in skip:
-                step = make(parameters(row.model, device))
-                seconds(step, 2, device)  # Compiles, and allocates the state.
-                steps[name] = step
+            field[name] = entered(model, make(model))
         except Exception as error:
-            if name == "optzero":
-                raise
-            notes.append(f"{name} failed ({type(error).__name__})")
-    times = medians(steps, device, budget, row.steps)
+            failures.append(f"{name}: {type(error).__name__}")
+    if limits:
+        field["copy"] = plain_copy(optimizer)
+        if products := bare_products(field["optzero"], row.span):
+            field["products"] = products
+    times = medians(field, device, budget, row.span)
     own = times.pop("optzero")
-    best = min((name for name in times if name in row.peers), key=times.__getitem__)
-    rest = [f"{name} {own / other:.2f}" for name, other in times.items() if name != best]
-    cells = [row.name, row.model, f"{own * 1e3:.3g}", f"{own / times[best]:.2f}", best]
-    return f"| {' | '.join(cells)} | {', '.join(rest + notes)} |"
+    fastest = min(times.keys() & row.peers.keys(), key=times.__getitem__, default=None)
+    return Result(own, {name: own / other for name, other in times.items()}, fastest, failures)
+
+
+def table(options: argparse.Namespace) -> Iterator[list[str]]:
+    presets = options.table == "presets"
+    rows = {name: preset_row(name) for name in training_presets()} if presets else SPECIAL
+    variants = [list(VARIANTS)[index] for index in options.variants] if presets else ["ratio"]
+    head = ["", "ms", *variants, "fastest peer", *(f"over its {name}" for name in LIMITS), "failed"]
+    yield head
+    yield ["---"] * len(head)
+    for name, row in rows.items():
+        if options.only and name not in options.only:
+            continue
+        row = replace(row, model=options.model or row.model)
+        results = []
+        for variant in variants:
+            dtype, changing = VARIANTS.get(variant, (row.dtype, row.changing))
+            own = replace(row, dtype=dtype, changing=changing)
+            results.append(race(own, options.device, options.seconds, limits=not results))
+        first, failures = results[0], dict.fromkeys(f for own in results for f in own.failures)
+        yield [
+            name,
+            f"{first.seconds * 1e3:.3g}",
+            *(result.ratio(result.fastest) for result in results),
+            first.fastest or "-",
+            *map(first.ratio, LIMITS),
+            ", ".join(failures),
+        ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=["presets", "special"])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--only", nargs="+", default=[""], help="parts of rows' names")
-    parser.add_argument("--skip", nargs="+", default=[], help="peers to leave out")
-    parser.add_argument("--seconds", type=float, default=3, help="for each row")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--only", nargs="+", help="names of rows")
+    parser.add_argument("--model", choices=MODELS, help="in place of each row's own")
+    parser.add_argument(
+        "--variants", type=int, nargs="+", default=range(4), help=f"places in {list(VARIANTS)}"
+    )
+    parser.add_argument("--seconds", type=float, default=2, help="for each figure, at least")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    warnings.simplefilter("error", optzero.ChainWarning)  # Such as a fall back to the eager path.
-    for threads in options.threads:
-        torch.set_num_threads(threads)
-        print(f"\n{options.device}, {threads} thread(s), torch {torch.__version__}\n")
-        print("| chain | model | ms | ratio | to | other ratios |\n|---|---|---|---|---|---|")
-        for row in ROWS:
-            if any(part in row.name for part in options.only):
-                print(race(row, options.device, options.seconds, options.skip), flush=True)
+    warnings.simplefilter("error", optzero.CompileWarning)
+    torch.set_num_threads(options.threads)
+    print(f"{options.device}, {options.threads} thread(s), torch {torch.__version__}\n")
+    for cells in table(options):
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

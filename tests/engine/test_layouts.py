@@ -30,7 +30,7 @@ def trained(make, steps=8, missing=0.3):
             optimizer.zero_grad()
             loss = sum((param - 1).square().sum() + param.sin().sum() for param in used)
             loss.backward()
-            return loss
+            return loss.detach() / 100  # Some nodes multiply by it.
 
         optimizer.step(closure)
     return torch.cat([param.detach().flatten() for param in params])

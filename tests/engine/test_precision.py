@@ -39,7 +39,8 @@ def advance(optimizer, steps, params=None):
 
         def closure():
             noisy = [(p.float() + 0.3 * torch.randn(p.shape)).square().sum() for p in params]
-            return sum(noisy) / 2
+            loss = sum(noisy) / 2
+            return loss - loss.detach() + 0.5  # Some nodes multiply by its value.
 
         optimizer.zero_grad()
         optimizer.step(closure)

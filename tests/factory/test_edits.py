@@ -286,11 +286,12 @@ def test_a_float_in_the_state_can_be_read_and_written():
     param = weight(3)
     optimizer = optzero.build([param], preset="prodigy")
     step(optimizer)
-    assert optimizer.node("Prodigy").d == 1e-6
+    assert optimizer.node("Prodigy").d == pytest.approx(1e-6, rel=2**-23)
+    assert optimizer.node("Prodigy").mean.shape == (3,)
     optimizer.state[param]["shared.0.Prodigy.d"].fill_(0.5)
     assert optimizer.node("Prodigy").d == 0.5
-    optimizer.state_dict()["state"][0]["shared.0.Prodigy.r"].fill_(0.1)  # As a load in place does.
-    assert optimizer.node("Prodigy").r == 0.1
+    optimizer.state_dict()["state"][0]["shared.0.Prodigy.r"].fill_(0.25)  # As a load in place does.
+    assert optimizer.node("Prodigy").r == 0.25
 
 
 def test_a_load_hook_may_edit_the_dict_in_place():

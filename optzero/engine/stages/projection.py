@@ -15,6 +15,7 @@ from optzero.core.space import Space, Tensors, masked
 from optzero.core.state import ProjectionState
 from optzero.engine.stages.stage import NodeStage, Runtime, asked
 from optzero.engine.stages.subspace import Map, Subspace, hidden
+from optzero.engine.state import codes
 from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.numbers import Numbers
 from optzero.engine.state.params import Param
@@ -188,7 +189,7 @@ class ProjectionStage(NodeStage):
         }
         for reserved in inner:
             param, key, slot = reserved
-            if slot.shape == ():
+            if slot.shape == () or key.endswith(codes.SCALE):  # Scales go with their codes.
                 continue
             if slot.on_turn is None or (id(param.owner), param.prefix) not in found:
                 name = label(self.node)

@@ -109,6 +109,8 @@ def _on_grid(values: Tensor, dtype: torch.dtype, noise: Tensor | None) -> Tensor
     info, size = torch.finfo(dtype), values
     if dtype is torch.float16:  # Below its normal range the gap stays. bfloat16 has float32's.
         size = values.where(values.abs() >= info.tiny, 1.5 * info.tiny)
+        # Float32 has only 13 more bits, in which the largest noise would make a tie.
+        noise = None if noise is None else noise * (1 - 2**-12)
     large = size * (info.eps / _FLOAT32_EPS)  # Its last bit is worth one gap.
     # This share of a value is 0.6 to 1.25 gaps, so the sum rounds it to exactly one.
     gap = large.add(size, alpha=0.625 * info.eps).sub_(large)
