@@ -29,7 +29,7 @@ class Collective(NamedTuple):
 class Ledger(TorchDispatchMode):
     """Sees each operation in its block. `peak` is of the memory that those have allocated.
 
-    Tensors on `meta` have no values, so a node that asks for one is told 1, and finds no fault.
+    Tensors on `meta` have no values, so a node that asks for one is told 0, and finds no fault.
     """
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class Ledger(TorchDispatchMode):
             return NotImplemented  # It comes back as operations on shards.
         kwargs, given = kwargs or {}, _tensors(args, kwargs)
         if op is aten._local_scalar_dense.default and args[0].is_meta:
-            return torch.ones((), dtype=args[0].dtype).item()
+            return torch.zeros((), dtype=args[0].dtype).item()
         if op is aten.nonzero.default and args[0].is_meta:
             return torch.empty(0, args[0].ndim, dtype=torch.int64)
         if op is aten._to_copy.default and args[0].is_meta and str(kwargs.get("device")) == "cpu":

@@ -68,7 +68,7 @@ SHARDABLE = {
     "ahead": {"lr": 0.01, "chain": [{"EMANesterov": "Adam"}, "WeightEMA"]},
     **{name: {"preset": name} for name in ("prodigy", "sam", "kl_shampoo")},
     "polyak": {"lr": 1, "chain": ["L2Penalty", {"PolyakStepSize": {"max_size": 0.5}}]},
-    "novograd": {"lr": 0.01, "chain": ["NovoGrad"]},
+    "hyperball": {"lr": 0.01, "chain": ["Adam", "Hyperball"]},
     "constrained": {"preset": "muon", "append": [{"Box": {"lower": -0.3, "upper": 0.3}}]},
     "sharp_box": {"lr": 0.1, "chain": ["SAM", {"Box": {"lower": -0.3, "upper": 0.3}}]},
     "tied_inside": {"lr": 0.01, "chain": [{"Eigenbasis": [{"ClipNorm": 0.1}, "EMA"]}]},
@@ -80,7 +80,7 @@ SHARDABLE = {
     "by_loss": {"lr": 0.01, "chain": ["MulByLoss"]},
 }
 REPLICATED = SHARDABLE | {name: {"preset": name} for name in ("lbfgs", "newton_cg", "trust_newton")}
-ON_FOUR = ["muon", "soap", "galore", "psgd_kron", "soap_muon", "prodigy", "novograd"]
+ON_FOUR = ["muon", "soap", "galore", "psgd_kron", "soap_muon", "prodigy", "hyperball"]
 JOINED = {name: optzero.registry[name].example for name in ("BarzilaiBorwein", "SaveBest")}
 NARROW = {
     "stochastic": {"preset": "adamw", "rounding": "stochastic", "state_dtype": "bfloat16"},
@@ -111,11 +111,14 @@ def sharded(model=None, **options):
 
 
 def train(model, optimizer, steps):
+    """In few bits each rank has the whole batch, or its sum would round otherwise."""
+    dtype = next(model.parameters()).dtype
     for step in steps:
-        data = torch.randn(32, 4, generator=torch.Generator().manual_seed(step))
-        data = data[dist.get_rank() :: dist.get_world_size()] if dist.is_initialized() else data
+        data = torch.randn(32, 4, generator=torch.Generator().manual_seed(step)).to(dtype)
+        if dist.is_initialized() and dtype is torch.float64:
+            data = data[dist.get_rank() :: dist.get_world_size()]
 
-        def closure(data=data.to(next(model.parameters()).dtype)):  # noqa: B008
+        def closure(data=data):
             optimizer.zero_grad()
             loss = (model(data[:, :3]) - data[:, 3:]).square().mean()
             loss.backward()
@@ -212,6 +215,7 @@ def handled_by_a_host(model, name, folder=None):
     train(model, optimizer, [2])
     if not (folder and dist.get_rank()):
         optimizer.explain(), optimizer.hyperparameters()
+    optimizer.zero_grad()  # FSDP2's gradients cannot be copied.
     optimizer.load_state_dict(copy.deepcopy(optimizer).state_dict())
     train(model, optimizer, [3])
     if folder:
@@ -405,8 +409,11 @@ def test_a_released_checkpoint_loads_into_shards(two, name):
 def test_in_few_bits_ranks_agree_and_resume_exactly(two, wrapper, name):
     (first, first_again), (second, second_again) = two[wrapper, name]
     assert all(torch.equal(first, other) for other in (first_again, second, second_again))
-    # Their rounding is not that of one process, whose batch is added up in another order.
-    moves_alike(first, run(wide(name), NARROW[name]), weights(wide(name)), 0.2)
+    expected = run(wide(name), NARROW[name])
+    if wrapper == "fsdp" and "int8" in name:  # Shards of vectors keep 16 bits.
+        moves_alike(first, expected, weights(wide(name)), 0.05)
+    else:
+        assert torch.equal(first, expected)
 
 
 @pytest.mark.parametrize("name", ["stochastic_muon", "int8"])

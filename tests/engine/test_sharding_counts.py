@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import optzero
-from optzero.authoring import Trait, any_has
+from optzero.core.node import Trait, any_has
 from optzero.engine.distributed.owners import ACCELERATOR_BUCKET
 from scripts.benchmarks.ledger import Ledger, pretended, shard, state_bytes
 from scripts.benchmarks.sharding import PRESETS, build, count, equal_layers, on_meta
