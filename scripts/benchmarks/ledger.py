@@ -15,6 +15,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from optzero.engine.distributed import Sharding
+from optzero.engine.distributed.grid import Grid
+
 aten = torch.ops.aten
 
 
@@ -47,6 +50,8 @@ class Ledger(TorchDispatchMode):
             return torch.empty(0, args[0].ndim, dtype=torch.int64)
         if op is aten._to_copy.default and args[0].is_meta and str(kwargs.get("device")) == "cpu":
             args = (torch.ones_like(args[0], device="cpu"),)
+        if op is aten.copy_.default and args[1].is_meta and not args[0].is_meta:
+            return args[0]
         result = op(*args, **kwargs)
         made = _tensors(result)
         if "c10d" in op.namespace and "wait" not in op.name() and "wrap" not in op.name():
@@ -77,9 +82,7 @@ def state_bytes(optimizer: torch.optim.Optimizer) -> int:
 @contextmanager
 def pretended(rank: int, size: int) -> Iterator[DeviceMesh]:
     """Makes this process one rank of many whose accelerator is `meta`. Nothing is sent."""
-    from optzero.engine.distributed.grid import Grid
-
-    real = Grid.largest
+    real, generator = Grid.largest, torch.Generator
 
     def unopposed(grid: Grid, values: Sequence[int]) -> Tensor:
         real(grid, values)
@@ -87,16 +90,18 @@ def pretended(rank: int, size: int) -> Iterator[DeviceMesh]:
 
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
     try:
-        with patch.object(Grid, "largest", unopposed):
-            yield DeviceMesh("meta", list(range(size)))
+        with (
+            patch.object(Grid, "largest", unopposed),
+            patch.object(torch, "Generator", lambda device: generator()),  # `meta` has none.
+        ):
+            # DTensor's caches would otherwise take it for the mesh of an earlier rank.
+            yield DeviceMesh("meta", list(range(size)), mesh_dim_names=(f"seen by {rank}",))
     finally:
         dist.destroy_process_group()
 
 
 def shard(model: nn.Module, mesh: DeviceMesh, device: str = "meta") -> nn.Module:
     """Gives a model the parameters and gradients that FSDP2 would, with its shards on `device`."""
-    from optzero.engine.distributed import Sharding
-
     rows, rank = Sharding(mesh, (Shard(0),)), mesh.get_local_rank()
     for module in model.modules():
         for name, param in list(module.named_parameters(recurse=False)):

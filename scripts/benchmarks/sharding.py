@@ -20,7 +20,18 @@ from torch.distributed.fsdp import fully_shard
 import optzero
 from scripts.benchmarks.ledger import Ledger, pretended, shard, state_bytes
 
-PRESETS = "adamw prodigy muon soap shampoo kl_shampoo psgd_kron galore kl_soap soap_muon".split()
+PRESETS = [
+    "adamw",
+    "prodigy",
+    "muon",
+    "soap",
+    "shampoo",
+    "kl_shampoo",
+    "psgd_kron",
+    "galore",
+    "kl_soap",
+    "soap_muon",
+]
 
 
 class Counts(NamedTuple):

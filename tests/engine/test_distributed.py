@@ -188,6 +188,7 @@ def with_another_state_dtype(model, first, then):
     optimizer = optzero.build(model, preset="soap_muon", state_dtype=first)
     train(model, optimizer, range(3))
     other = optzero.build(model, preset="soap_muon", state_dtype=then)
+    get_optimizer_state_dict(model, optimizer, options=StateDictOptions(full_state_dict=True))
     other.load_state_dict(optimizer.state_dict(), settings=False)
     return train(model, other, range(3, 5))
 
@@ -410,7 +411,7 @@ def test_in_few_bits_ranks_agree_and_resume_exactly(two, wrapper, name):
     (first, first_again), (second, second_again) = two[wrapper, name]
     assert all(torch.equal(first, other) for other in (first_again, second, second_again))
     expected = run(wide(name), NARROW[name])
-    if wrapper == "fsdp" and "int8" in name:  # Shards of vectors keep 16 bits.
+    if (wrapper, name) == ("fsdp", "int8"):  # Shards of vectors keep 16 bits.
         moves_alike(first, expected, weights(wide(name)), 0.05)
     else:
         assert torch.equal(first, expected)
@@ -441,8 +442,7 @@ def test_codes_that_were_read_as_floats_are_refused(two, folder):
 
 @pytest.mark.parametrize("pair", [("float32", "int8"), ("int8", "float32")], ids="-".join)
 def test_state_on_its_owners_changes_dtype(two, pair):
-    expected = run(wide("int8"), {"preset": "soap_muon"})
-    moves_alike(two[pair][0], expected, weights(wide("int8")), 0.05)
+    assert torch.equal(two[pair][0], with_another_state_dtype(wide("int8"), *pair))
 
 
 @pytest.mark.parametrize("name", ["soap_muon", "galore", "averaged_on_owners"])

@@ -72,11 +72,10 @@ def test_nccl_would_accept_every_collective(mesh):
             optimizer = optzero.build(model, config)
         except optzero.ConfigError:
             continue
-        chain = optimizer.spec._blueprint.chain
-        if any_has(chain, Trait.PROBES) or any_has(chain, Trait.RANDOM):
-            continue  # This model cannot run, and `meta` has no generator.
+        if any_has(optimizer.spec._blueprint.chain, Trait.PROBES):
+            continue  # This model cannot run.
         with Ledger() as ledger:
-            optimizer.step(lambda: 1.0)
+            optimizer.step(lambda: torch.tensor(1.0))
             optimizer.state_dict()
         assert not refused_by_nccl(ledger), name
         made |= {collective.name for collective in ledger.collectives}

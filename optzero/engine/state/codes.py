@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from optzero.core.slots import Slot
+from optzero.engine.distributed import is_sharded
 from optzero.engine.state.params import Param
 
 BLOCK = 64
@@ -104,12 +105,14 @@ def scale_record(param: Param) -> Param:
     return replace(param.image(shape(param.whole_shape), ""), shape=shape(param.shape))
 
 
-def as_slots(slot: Slot) -> tuple[Slot, Slot]:
+def as_slots(param: Param, slot: Slot) -> tuple[Slot, Slot]:
     """The slots of the codes and of the scales that start as `slot` does."""
     code, scale = encoded(torch.full((1,), slot.fill, device="cpu"), None)
+    # Checkpointers gather sharded state, and no backend's collectives take 16-bit integers.
+    scale_dtype = torch.int32 if is_sharded(param.owner) else torch.int16
     return (
         replace(slot, fill=code.tolist()[0], dtype=torch.int8),
-        Slot(scale.tolist()[0], dtype=torch.int16),
+        Slot(scale.tolist()[0], dtype=scale_dtype),
     )
 
 

@@ -56,7 +56,7 @@ class SpreadingStore(Store):
 
     def reserve_codes(self, param: Param, key: str, slot: Slot) -> None:
         name, record = param.prefix + key, codes.scale_record(param)
-        own, scale = codes.as_slots(slot)
+        own, scale = codes.as_slots(param, slot)
         parts = [(param, name, own), (record, name + codes.SCALE, scale)]
         if all(self._is_spread(*part) for part in parts):
             self.reserved |= {(id(param.owner), k): (whose, kind) for whose, k, kind in parts}

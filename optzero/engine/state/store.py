@@ -108,7 +108,7 @@ class Store:
         if isinstance(found, Tensor) and found.is_floating_point() and not found.is_meta:
             self.reserve(param, key, replace(slot, dtype=torch.float32))
             values = local(entries.pop(param.prefix + key))
-        gaps, (own, scale) = len(self.gaps), codes.as_slots(slot)
+        gaps, (own, scale) = len(self.gaps), codes.as_slots(param, slot)
         self.reserve(param, key, own)
         self.reserve(record, key + codes.SCALE, scale)
         if values is not None:
