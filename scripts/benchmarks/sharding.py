@@ -20,7 +20,15 @@ from torch.distributed.fsdp import fully_shard
 import optzero
 from scripts.benchmarks.ledger import Ledger, pretended, shard, state_bytes
 
-PRESETS = [
+PRESETS = ["adamw", "prodigy", "muon", "soap", "shampoo", "kl_shampoo", "psgd_kron", "galore"]
+PRESETS += ["kl_soap", "soap_muon"]
+ON_HIDDEN = {
+    f"{node} on hidden": {
+        "lr": 0.003,
+        "chain": [{"Split": {"match": {"role": "hidden"}, "then": node, "otherwise": "Adam"}}],
+    }
+    for node in ("SOAP", "KLShampoo")
+}
     "adamw",
     "prodigy",
     "muon",
@@ -45,7 +53,7 @@ class Counts(NamedTuple):
 
 
 def build(model: nn.Module, preset: str) -> Any:
-    return optzero.build(model, preset=preset, compile=False)
+    return optzero.build(model, ON_HIDDEN.get(preset, {"preset": preset}), compile=False)
 
 
 def count(model: Any, optimizer: Any, steps: int = 2) -> Counts:
@@ -127,19 +135,16 @@ def fullest_rank(preset: str, size: int) -> int:
 
 def llama() -> None:
     """On a pretended rank: the one that owns the most state. Sizes are in GiB."""
-    print("| preset | ranks | shard | state: mean | state | temporaries | collectives | traffic |")
-    for preset in ("adamw", "muon", "soap_muon", "soap", "kl_shampoo", "galore"):
+    print("| preset | ranks | shard | state: mean | state | temporaries | traffic | collectives |")
+    for preset in ("adamw", "muon", "galore", *ON_HIDDEN, "soap", "soap_muon"):
         whole = state_bytes(build(on_meta(llama_8b), preset))
         for size in (64, 512):
             with pretended(fullest_rank(preset, size), size) as mesh:
                 model = shard(on_meta(llama_8b), mesh)
                 own = count(model, build(model, preset), steps=1)
-            sizes = [own.shard, whole / size, own.state, own.temporaries]
+            sizes = [own.shard, whole / size, own.state, own.temporaries, own.traffic]
             cells = " | ".join(f"{nbytes / 2**30:.2f}" for nbytes in sizes)
-            print(
-                f"| `{preset}` | {size} | {cells} | {own.collectives} | {own.traffic / 2**30:.2f} |",
-                flush=True,
-            )
+            print(f"| `{preset}` | {size} | {cells} | {own.collectives} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -79,7 +79,8 @@ SHARDABLE = {
     },
     "by_loss": {"lr": 0.01, "chain": ["MulByLoss"]},
 }
-REPLICATED = SHARDABLE | {name: {"preset": name} for name in ("lbfgs", "newton_cg", "trust_newton")}
+REPLICATED = {name: {"preset": name} for name in ("lbfgs", "newton_cg", "trust_newton", "sam")}
+REPLICATED |= {n: SHARDABLE[n] for n in ("muon", "shampoo", "soap", "blocks", "guarded", "by_loss")}
 ON_FOUR = ["muon", "soap", "galore", "psgd_kron", "soap_muon", "prodigy", "hyperball"]
 JOINED = {name: optzero.registry[name].example for name in ("BarzilaiBorwein", "SaveBest")}
 NARROW = {

@@ -3,6 +3,7 @@
 import builtins
 import heapq
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
@@ -28,17 +29,20 @@ def cost(shape: tuple[int, ...]) -> int:
     return size * min(shape[0], size // shape[0]) if size and shape else size
 
 
-def balanced(costs: Sequence[int], places: Sequence[Place], first: int) -> dict[Place, list[int]]:
+def balanced(
+    costs: Sequence[int], places: Sequence[Place], earlier: Counter[Place]
+) -> dict[Place, list[int]]:
     """Each rank's jobs, the dearest first. Each goes to the rank that has the least so far.
 
-    Ties go to the ranks from the `first` on, so that separate small plans use different ones.
+    Ties go to the rank that has the least of `earlier` plans, to which this one is then added.
     """
-    loads = [(0, turn, places[(first + turn) % len(places)]) for turn in range(len(places))]
+    loads = sorted((0, earlier[place], place) for place in places)
     jobs: dict[Place, list[int]] = {place: [] for place in places}
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        load, turn, place = loads[0]
-        heapq.heapreplace(loads, (load + costs[index], turn, place))
+        load, before, place = loads[0]
+        heapq.heapreplace(loads, (load + costs[index], before, place))
         jobs[place].append(index)
+        earlier[place] += costs[index]
     return jobs
 
 

@@ -1,7 +1,6 @@
 """Runs nodes that need whole tensors on sharded parameters, each on the one rank that owns it."""
 
 import math
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -170,8 +169,9 @@ class Owned(Stage):
         def size(index: int) -> int:
             return math.prod(params[index].whole_shape)
 
-        travelling, seed = list(boxes), zlib.crc32(f"{first.name} {self.sites[0].path}".encode())
-        jobs = balanced([_cost(params[index]) for index in travelling], grid.places, seed)
+        travelling = list(boxes)
+        costs = [_cost(params[index]) for index in travelling]
+        jobs = balanced(costs, grid.places, self.runtime.work_given)
         loads = [
             chunked([travelling[job] for job in own], size, bucket_size(first.device))
             for own in jobs.values()

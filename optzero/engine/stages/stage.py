@@ -1,6 +1,7 @@
 """What all stages have in common. A stage is a node, or several, bound to parameters."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -46,6 +47,8 @@ class Runtime:
     """Whether fused stages copy small tensors together, or read every tensor where it is."""
     lr_paths: set[str] = field(default_factory=set, kw_only=True)
     """The paths of the nodes bound so far that apply `lr`."""
+    work_given: Counter[tuple[int, ...]] = field(default_factory=Counter, kw_only=True)
+    """The cost of the sharded tensors that the stages bound so far have given to each rank."""
 
 
 class Stage:
