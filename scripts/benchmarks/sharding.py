@@ -29,17 +29,6 @@ ON_HIDDEN = {
     }
     for node in ("SOAP", "KLShampoo")
 }
-    "adamw",
-    "prodigy",
-    "muon",
-    "soap",
-    "shampoo",
-    "kl_shampoo",
-    "psgd_kron",
-    "galore",
-    "kl_soap",
-    "soap_muon",
-]
 
 
 class Counts(NamedTuple):
