@@ -33,7 +33,7 @@ MODELS: dict[str, Shapes] = {
 
 
 def parameters(model: str, device: str) -> list[torch.Tensor]:
-    generator = torch.Generator(device).manual_seed(0)
+    generator = torch.Generator("cpu" if device == "meta" else device).manual_seed(0)
     params = []
     for shape in MODELS[model]:
         param = torch.randn(shape, generator=generator, device=device).mul_(0.02).requires_grad_()

@@ -48,7 +48,7 @@ def built(*overrides, **options):
 def test_every_preset_takes_what_it_can_use(preset):
     own = optzero.Spec(preset=preset)._blueprint
     optimizer = built(f"+optzero/keep@train.optimizer={preset}", "training.lr=5e-4")
-    sizes_itself = not needs_lr(own.chain) or preset in ("adadelta", "adam_then_lbfgs", "dog")
+    sizes_itself = not needs_lr(own.chain) or preset in ("adadelta", "adam_then_lbfgs")
     assert optimizer.param_groups[0]["lr"] == (1 if sizes_itself else 5e-4)
     chain = optimizer.spec._blueprint.chain
     for (_, node), (_, default) in zip(walk(chain, False), walk(own.chain, False), strict=True):

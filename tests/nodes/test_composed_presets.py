@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import pytorch_optimizer as peer
 import torch
+import yaml
 from numpy.linalg import norm
 from torch import nn
 
@@ -55,7 +56,22 @@ def test_madgrad():
     assert_follows(partial(optzero.build, preset="madgrad"), rule, GRADS, START)
 
 
-def test_dog():
+DOG_FROM_PARTS = """
+lr: 1
+chain: [{Prod: [Identity, distance, gradients]}]
+nodes:
+  distance: {type: MaximumModules, inputs: [[moved, square, Sqrt, {Accumulate: max}], first]}
+  moved: {type: Sub, inputs: [Params, InitialParams]}
+  first: {type: Mul, inputs: [[InitialParams, square, Sqrt, {Add: 1}], 1.0e-4]}
+  gradients: {type: Pow, inputs: [[square, Accumulate, {Add: 1.0e-8}], -0.5]}
+  square: {type: Dot, inputs: [Identity]}
+"""
+
+
+@pytest.mark.parametrize(
+    "config", [{"preset": "dog"}, yaml.safe_load(DOG_FROM_PARTS)], ids=["preset", "parts"]
+)
+def test_dog(config):
     squares, distances = Sum(), [1e-4 * (1 + norm(START))]
 
     def rule(g, p, t):
@@ -63,7 +79,7 @@ def test_dog():
         return max(distances) / np.sqrt(squares(np.sum(g**2)) + 1e-8) * g
 
     grads = GRADS + np.sign(5.5 - np.arange(12))[:, None, None]  # Away, and then back.
-    assert_follows(partial(optzero.build, preset="dog"), rule, grads, START)
+    assert_follows(partial(optzero.build, **config), rule, grads, START)
 
 
 @pytest.mark.parametrize(
