@@ -114,7 +114,10 @@ def test_bad_overrides(load, override, expected):
         ("{a:1,b:${c}}", {"a": 1, "b": "${c}"}),
         ("'a,b'", "a,b"),
         ("{name:*.bias}", {"name": "*.bias"}),
-        ("float(1)", 1.0),
+        ("{a:1, b: '${c}'}", {"a": 1, "b": "${c}"}),
+        ("'a,b:c'", "a,b:c"),
+        ("[Adam,ClipNorm:1.0]", ["Adam", {"ClipNorm": 1.0}]),
+        ("{a:~,b:é}", {"a": None, "b": "é"}),
         ("[yes, 'yes', ~]", [True, "yes", None]),
         ('{"Adam": {"beta1": 0.5}}', {"Adam": {"beta1": 0.5}}),
         ("[ClipNorm: 1.0, Adam]", [{"ClipNorm": 1.0}, "Adam"]),
@@ -131,7 +134,14 @@ def test_escapes_mean_what_they_do_in_omegaconf(text):
     assert load_document(config, "o", {}).data["name"] == OmegaConf.create(config).o.name
 
 
+@pytest.mark.parametrize("text", ["inf", "NaN", "nUll", "tRue", "int(3)", "str(1)"])
+def test_what_is_text_in_a_file_is_text_in_an_override(text):
+    given = [f"a={text}", f"b=[{text}]", f"c={{name:{text}}}"]
+    assert parse(given) == {"a": text, "b": [text], "c": {"name": text}}
+
+
 def test_escapes_are_yamls_and_no_key_is_dropped():
     assert parse([r'a="x\ny"', r"b=x\\y"]) == {"a": "x\ny", "b": r"x\\y"}
-    with pytest.raises(ConfigError, match="given twice"):
-        parse(["k={a: 1, a: 2}"])
+    for text in ("{a: 1, a: 2}", "{a:1,a:2}"):
+        with pytest.raises(ConfigError, match="given twice"):
+            parse([f"k={text}"])

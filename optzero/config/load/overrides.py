@@ -1,5 +1,6 @@
 """Overrides, from keyword arguments or the command line. As in Hydra, mappings merge."""
 
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -8,11 +9,14 @@ from typing import Any
 from optzero.config.document import Document, Keys, dotted
 from optzero.config.hydra_compat import override_value
 from optzero.config.load.interpolation import Interpolator, is_interpolation, position, split
-from optzero.config.load.reader import GIVEN_TWICE, read_text
+from optzero.config.load.reader import DuplicateKeys, read_text
 from optzero.config.plain import plain
 from optzero.core.errors import ConfigError, Fault, shown
 
 REMOVE = object()
+
+# Quoted text and interpolations are matched only to be passed over.
+_TIGHT_KEY = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"?|\$\{.*|([{,]\s*\w+:)(?=\S)""")
 
 
 def parse(arguments: Iterable[str]) -> dict[str, Any]:
@@ -33,18 +37,15 @@ def parse(arguments: Iterable[str]) -> dict[str, Any]:
 
 
 def _value(text: str) -> Any:
-    """By Hydra's grammar. What that refuses or leaves as text, such as JSON or `yes`, is YAML."""
+    """As in a YAML file, but `{a:1}` needs no space. What YAML refuses may be Hydra's grammar."""
     try:
-        as_yaml = read_text(text).data
-        if "\\" in text:  # Escapes are YAML's, wherever it accepts them.
-            return as_yaml
-    except ConfigError as error:
-        if error.faults[0].message.startswith(GIVEN_TWICE):  # Hydra would drop one of the two.
-            raise
-    try:
-        return override_value(text, _bare)
-    except ValueError:
-        return read_text(text).data
+        return read_text(_TIGHT_KEY.sub(lambda m: m[0] + " " * bool(m[1]), text)).data
+    except DuplicateKeys:  # Hydra would drop one of the two.
+        raise
+    except ConfigError:
+        with suppress(ValueError):
+            return override_value(text, _bare)
+        raise
 
 
 def _bare(text: str) -> Any:

@@ -15,7 +15,6 @@ from optzero.config import limits
 from optzero.config.document import Document, Keys
 from optzero.core.errors import ConfigError, Fault
 
-GIVEN_TWICE = "this key is given twice"
 _MEANINGS = {None: ("null", "~", ""), True: ("true", "yes", "on"), False: ("false", "no", "off")}
 _WORDS = {
     spelt: meaning
@@ -33,6 +32,10 @@ _SLIPS = {
     r"\s*//": "a comment starts with #, and not with //.",
     "```": "this is Markdown's fence around a config. Remove it.",
 }
+
+
+class DuplicateKeys(ConfigError):
+    """The text is valid YAML, but for keys that are given twice."""
 
 
 def read_file(path: str | os.PathLike[str]) -> Document:
@@ -144,7 +147,7 @@ class _Reader:
     def document(self, root: Any) -> Document:
         data = self._value(root, ())
         if self._duplicates:
-            raise ConfigError(self._duplicates)
+            raise DuplicateKeys(self._duplicates)
         return Document(data, self._file, self._lines, blanks=frozenset(self._blanks))
 
     def _value(self, node: Any, path: Keys) -> Any:
@@ -179,7 +182,7 @@ class _Reader:
                 sources += value.value if isinstance(value, yaml.SequenceNode) else [value]
             elif own.setdefault(name, (key, value))[0] is not key:
                 first, line = (each.start_mark.line + 1 for each in (own[name][0], key))
-                message = f"{GIVEN_TWICE}, here and on line {first}. Keep one."
+                message = f"this key is given twice, here and on line {first}. Keep one."
                 self._duplicates[Fault((*path, name), message, self._file, line)] = None
         for source in sources:
             if not isinstance(source, yaml.MappingNode):
