@@ -1,6 +1,8 @@
 """`optzero.record` in an app that is not being tuned."""
 
 import json
+import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -95,3 +97,19 @@ def test_neither_it_nor_the_sweeper_makes_an_import_heavy(spawn):
     plugin = probe.format("hydra_plugins.optzero_sweeper", ("torch", "optuna", "optzero"))
     assert spawn("-c", plugin).out == "[]\n"
     assert spawn("-c", probe.format("optzero", ("hydra", "optuna", "rich"))).out == "[]\n"
+
+
+def test_several_processes_end_together_if_all_record(spawn, metrics):
+    def start(rank):
+        words = ["+all_ranks=true,false", "hydra.sweep.dir=out", "-m"]
+        return spawn("-m", "tests.lab.tuned.two_ranks", *words, RANK=str(rank))
+
+    with ThreadPoolExecutor(2) as pool:
+        ranks = list(pool.map(start, range(2)))
+    for done in ranks:
+        assert done.code == 0, done.err
+        passed = re.findall(r"passed (\w+ \d)", done.out)
+        assert passed == ["True 0", "True 1", "False 0", "False 1", "False 2", "False 3"]
+    assert (metrics("out/0")["status"], metrics("out/0")["step"]) == ("diverged", 2)
+    assert (metrics("out/1")["status"], metrics("out/1")["step"]) == ("finished", 3)
+    assert "with all_ranks=True" in ranks[0].err

@@ -38,7 +38,7 @@ class Recorder:
         self._job = hosted.current_job()
         self._folder = hosted.job_folder(self._job)
         self._record: Record | None = None  # From the first point on.
-        self._ending: Ending | None = None
+        self.ending: Ending | None = None
         self._optimizer: torch.optim.Optimizer | None = None
         self._clock: float | None = None  # When the present stretch of training began.
         self._stepped = self._saved = -math.inf
@@ -47,10 +47,13 @@ class Recorder:
         self._held.enter_context(register_optimizer_step_post_hook(self._on_step))
         Recorder.active = self
 
-    def add(self, step: float, value: float, metric: str | None, maximize: bool | None) -> None:
+    def add(
+        self, step: float, value: float, metric: str | None, maximize: bool | None
+    ) -> Ending | None:
+        """Takes the next point, and says why the run should end, if it should."""
         record = self._record or self._begin(metric, maximize)
-        if self._ending:  # The app has caught it, and has gone on.
-            raise RunEnded(self._ending.reason)
+        if self.ending:  # The app has caught `RunEnded`, and has gone on.
+            return self.ending
         if (metric or UNNAMED) != record.metric:
             raise ConfigError(f"optzero.record keeps one metric, here {record.metric}.")
         if record.history and step < record.history[-1]["step"]:
@@ -71,10 +74,8 @@ class Recorder:
         if self._optimizer is not None and now - self._saved > _SAVE_SECONDS:
             self._save()
         self._clock = time.perf_counter()
-        if ending and self._alone:
-            self._ending = ending
-            raise RunEnded(ending.reason)
         self._finite = math.isfinite(value)
+        return ending
 
     def close(self, error: BaseException | None) -> Record | None:
         """Ends the record, if there is one. `error` is what the app's main function raised."""
@@ -82,8 +83,8 @@ class Recorder:
         with self._held:
             if (record := self._record) is None:
                 return None
-            if self._ending:
-                record.status, record.reason = self._ending
+            if self.ending:
+                record.status, record.reason = self.ending
             elif isinstance(error, Exception):
                 record.status, record.reason = "failed", repr(error)
             elif error is None and not self._finite:
@@ -96,12 +97,7 @@ class Recorder:
 
     def _begin(self, metric: str | None, maximize: bool | None) -> Record:
         higher = is_maximized(metric, maximize) if metric else bool(maximize)
-        self._alone = not (dist.is_available() and dist.is_initialized()) or (
-            dist.get_world_size() == 1
-        )
-        self._leads = self._alone or dist.get_rank() == 0
-        if self._leads and not self._alone:
-            warn("optzero.record ends no run of several processes: the others would wait for it.")
+        self._leads = _is_alone() or dist.get_rank() == 0
         limits = limits_in(self._folder) or (Limits() if higher else None)
         # A value with no name may be an accuracy, whose rise is no blow-up.
         harmless = _HIGHEST_ACCURACY if metric is None and maximize is None else 0
@@ -147,21 +143,48 @@ class _Closer(Callback):
             job_return.return_value = -math.inf if record.maximize else math.inf
 
 
-def add_point(step: Any, value: Any, metric: str | None, maximize: bool | None) -> None:
+def add_point(
+    step: Any, value: Any, metric: str | None, maximize: bool | None, all_ranks: bool
+) -> None:
     """Does what `optzero.record` says."""
     numbers = _number("step", step), _number("value", value)
     if not math.isfinite(numbers[0]):
         raise ConfigError(f"optzero.record: step is {step}. Give the number of steps so far.")
+    recorder = _recorder()
+    ending = recorder.add(*numbers, metric, maximize) if recorder else None
+    if all_ranks and not _is_alone():
+        box = [ending]
+        dist.broadcast_object_list(box)
+        [ending] = box
+    elif not _is_alone():
+        if recorder and dist.get_rank() == 0:
+            warn(
+                "optzero.record ends no run of several processes, since the others would wait for "
+                "it. Call it on every rank, with all_ranks=True."
+            )
+        return
+    if ending:
+        if recorder:
+            recorder.ending = ending
+        raise RunEnded(ending.reason)
+
+
+def _is_alone() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1
+
+
+def _recorder() -> Recorder | None:
+    """That of the running job, if there is one."""
     job = hosted.current_job()
     if job is None:
         warn("optzero.record does nothing outside a function marked @hydra.main.")
-        return
+        return None
     recorder = Recorder.active
     if recorder is not None and recorder._job is not job:  # Its job was interrupted.
         recorder.close(KeyboardInterrupt())
     if Recorder.active is None and not add_job_callback(_Closer, threading.main_thread()):
         warn("optzero.record cannot tell when this job ends, so its run will stay unfinished.")
-    (Recorder.active or Recorder()).add(*numbers, metric, maximize)
+    return Recorder.active or Recorder()
 
 
 def _number(name: str, value: Any) -> float:
