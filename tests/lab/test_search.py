@@ -2,19 +2,23 @@
 
 import math
 import random
+from collections import Counter
 
 import pytest
 import torch
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 import optzero
+from optzero.core.fields import SearchRange
 from optzero.lab.training.ledger import Facts, Trial, Tuning
 from optzero.lab.training.record import Record
 from optzero.lab.training.stopping import Watch
 from optzero.lab.tuning.contestants import gather
+from optzero.lab.tuning.final import Race
 from optzero.lab.tuning.host import Host, as_override
 from optzero.lab.tuning.limits import limits_for
 from optzero.lab.tuning.observer import observing
+from optzero.lab.tuning.refine import Axis
 from optzero.lab.tuning.search import Search
 
 ADAMW = {"_target_": "torch.optim.AdamW", "lr": 1e-3, "betas": [0.9, 0.95], "weight_decay": 0.1}
@@ -51,10 +55,71 @@ def test_each_contestant_is_bracketed_from_the_apps_rate(size):
         assert min(rates) < best < max(rates)
     assert search.caveats() == []
     finals = [trial for trial in search.trials if trial.stage == "final"]
-    assert {trial.contestant for trial in finals} == {"adamw", "lion"}
+    assert [trial.contestant for trial in finals if trial.seed == 3] == ["adamw", "lion", "lion"]
     assert 0 not in {trial.seed for trial in finals}
     assert [trial.number for trial in search.trials] == list(range(len(search.trials)))
     assert 38 <= len(search.trials) <= 40
+
+
+def winner(search):
+    def total(number):
+        return sum(trial.score for trial in search.trials if trial.repeats == number)
+
+    return search.trials[min(search.tuning.finalists, key=total)]
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_changes_that_only_suit_the_searchs_seed_lose_to_the_unchanged(size):
+    def score(trial):
+        return bowl(trial) + (len(trial.settings) - 1) * (0.01 if trial.seed else -0.01)
+
+    search = play(score, (None, 45), size=size)
+    assert search.leader.changes
+    assert (winner(search).contestant, winner(search).settings) == ("lion", {"lr": 1e-5})
+
+
+def unlucky_soap(trial):
+    """It trails Lion by 0.5 on the search's seed, and leads by 1 on every other."""
+    return bowl(trial) - 1.5 * (trial.contestant == "soap" and trial.seed > 0)
+
+
+def test_a_contestant_that_was_unlucky_in_the_search_can_still_win():
+    search = play(unlucky_soap, (None, 45))
+    assert (search.leader.contestant, winner(search).contestant) == ("lion", "soap")
+
+
+def test_the_worst_challenger_leaves_after_each_seed():
+    search = play(bowl, (None, 70))
+    rounds = Counter(trial.seed for trial in search.trials if trial.stage == "final")
+    assert list(rounds.values()) == [6, 5, 4, 3, 3]
+    left = {
+        name: max(t.seed for t in search.trials if t.contestant == name and t.repeats)
+        for name in ("adamw", "soap", "lion")
+    }
+    assert left == {"adamw": 1, "soap": 3, "lion": 5}
+
+
+def test_an_extended_search_keeps_its_winner_in_the_race():
+    search = play(unlucky_soap, (None, 45))
+    before = winner(search)
+    ranked = sorted((t for t in search.trials if t.contestant == "lion"), key=bowl)
+    race = Race(search.tuning, search.trials, 0)
+    race.begin(ranked, 1)
+    assert search.tuning.finalists == [0, ranked[0].number, before.number]
+
+
+@pytest.mark.parametrize(("effect", "refined"), [(0.01, {"lion"}), (1, {"lion", "soap"})])
+def test_the_second_contestant_is_refined_only_if_it_is_in_reach(effect, refined):
+    search = play(lambda t: bowl(t) + effect * (len(t.settings) > 1), (None, 45))
+    assert {trial.contestant for trial in search.trials if trial.stage == "refine"} == refined
+
+
+@pytest.mark.parametrize(
+    ("default", "steps", "first"),
+    [(0.95, 100, 0.84), (0.95, 10_000, 0.984), (0.999, 10_000, 0.9968), (0.8, 50, 0.937)],
+)
+def test_a_decay_first_moves_one_rung_towards_the_runs_length(default, steps, first):
+    assert Axis(SearchRange(0.8, 0.999), default).first_decay(steps) == first
 
 
 def test_noise_among_rates_that_are_too_low_is_not_taken_for_a_best():

@@ -5,6 +5,7 @@ import math
 import shlex
 import signal
 import statistics
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -126,6 +127,32 @@ def test_an_app_that_overwrites_lr_is_searched_by_lr_scale(app):
     done = app(*TUNE, budget(7), "fault=overwrites_lr")
     assert [t.score for t in trials()[1:3]] == pytest.approx([loss(0.0316, 0), loss(0.1, 0)])
     assert "++model.optimizer.lr_scale=10" in done.out
+
+
+def test_runs_that_wait_in_a_batch_do_not_begin_after_the_budget(app, monkeypatch):
+    """The default launcher makes a batch's runs one by one. Here each preset takes 40 minutes."""
+    waited = [0]
+    for name in ("time", "monotonic", "perf_counter"):
+        clock = getattr(time, name)
+        monkeypatch.setattr(time, name, lambda clock=clock: clock() + waited[0])
+
+    def main(cfg):
+        waited[0] += 2400 if "chain" in cfg.model.optimizer else 60
+        return train(cfg)
+
+    presets = "hydra.sweeper.presets=[sgd,adamw,lion,adam,rmsprop,adagrad]"
+    done = app(*TUNE, presets, "hydra.sweeper.budget=1h", "hydra.sweeper.n_jobs=6", main=main)
+    assert done.code == 0, done.err
+    assert (waited, len(trials())) == ([60 + 2 * 2400], 3)
+    assert sorted(path.name for path in Path("out").glob("[0-9]*")) == ["0", "1", "2"]
+    assert "4 waiting run(s) were not made" in done.out and "ran out before any run of" in done.out
+
+
+def test_a_finalist_that_was_dropped_is_shown(app):
+    presets = "hydra.sweeper.presets=[sgd,lion]"
+    done = app(*TUNE, presets, budget(30), "hydra.sweeper.search=[]", "steps=2")
+    for text in (done.out, Path("out/report.html").read_text()):
+        assert text.count("Dropped after 1 seed: ") == 1
 
 
 def test_the_apps_own_chains_can_enter(app):

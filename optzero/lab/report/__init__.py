@@ -69,6 +69,8 @@ def report_tuning(folder: Path, out: Path) -> None:
     say(f"\n{wording.tally(verdict.trials)}.")
     if verdict.rounds:
         _print(wording.columns(verdict.ranking), [entry.rank for entry in verdict.ranking.entries])
+        for line in verdict.dropped():
+            say(line)
     if columns := verdict.mattered():
         _print(columns, [0] * len(columns[0].cells))
         say(f"{verdict.mattered_note()}\n")

@@ -38,7 +38,7 @@ def _finalists(verdict: Verdict) -> Iterator[str]:
     )
     yield "<h2>The last stage</h2>"
     places = [entry.rank for entry in ranking.entries]
-    yield table("Finalists.", caption, wording.columns(ranking), places)
+    yield table("Finalists.", caption, wording.columns(ranking), places, verdict.dropped())
     if (curves := verdict.curves) is not None:
         caption = "Against steps (left) and training time (right). Bands span the seeds."
         yield plot("Curves.", caption, figures.svg(figures.curves, curves, "finalists"))

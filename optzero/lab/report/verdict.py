@@ -91,6 +91,19 @@ class Verdict:
         record = self.winner.record if self.winner and self.winner.curve else None
         return replace(self.ranking, metric=record.metric) if record else None
 
+    def dropped(self) -> list[str]:
+        """A sentence on each finalist that left the last stage early."""
+        repeats = defaultdict(list)
+        for trial in self.trials:
+            if trial.repeats not in (None, *self.tuning.finalists) and trial.status != "unfinished":
+                repeats[trial.repeats].append(trial)
+        said = []
+        for runs in repeats.values() if self.rounds else ():
+            scores = (run.status if run.score is None else f"{run.score:.4g}" for run in runs)
+            seeds = f"{len(runs)} seed{'s' * (len(runs) > 1)}"
+            said.append(f"Dropped after {seeds}: {runs[0].name} ({', '.join(scores)}).")
+        return said
+
     def sentences(self) -> list[str]:
         """The answer, the most important first."""
         said = list(self._answer())

@@ -52,8 +52,12 @@ class Trial(BaseModel):
     repeats: int | None = None
     """In the last stage, the number of the trial that this one repeats on a fresh seed."""
     limits: Limits = Limits()
+    deadline: float = math.inf
+    """When the search's time is up, in seconds since the epoch."""
 
     starts: int = 0
+    late: bool = False
+    """Whether its job began after the deadline, and so did not run the app."""
     status: Status = "unfinished"
     reason: str = ""
     score: float | None = None
@@ -117,7 +121,9 @@ class Tuning(BaseModel):
     overwrites_lr: bool = False
     """Whether the app has been seen to put rates of its own into `param_groups`."""
     finalists: list[int] = []
-    """The trials that the last stage repeats, trial 0 first. Empty until it begins."""
+    """The trials that the last stage still repeats, trial 0 first. Empty until it begins."""
+    challengers: int = 0
+    """How many it began with, beside trial 0."""
     done: bool = False
     caveats: list[str] = []
 

@@ -31,7 +31,10 @@ class Job:
         folder = hosted.job_folder(hosted.current_job())
         trial = Trial.load(folder)
         trial.starts += 1
+        trial.late = time.time() > trial.deadline
         trial.save(folder)
+        if trial.late:
+            return None
         recorder, result, error, start = Recorder(), None, None, time.perf_counter()
         try:
             with observing(closely=trial.stage == "own") as trial.facts:

@@ -1,5 +1,7 @@
 """Hands batches of trials to Hydra's launcher, and takes in their results."""
 
+import math
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,15 +29,20 @@ class Runner:
     def __post_init__(self) -> None:
         self._clock = time.monotonic()
 
-    def run(self, batch: list[Trial]) -> list[Trial]:
-        """Runs those of the trials that have no result, and shares the time out among them all."""
+    def run(self, batch: list[Trial], seconds: float = math.inf) -> list[Trial]:
+        """Runs those of the trials that have no result, and shares the time out among them all.
+
+        A launcher may make jobs wait. Those that have not begun within `seconds` are left out.
+        """
+        deadline = time.time() + seconds - (time.monotonic() - self._clock)
         for trial in batch:
             if trial.status == "unfinished":
+                trial.deadline, trial.late = deadline if trial.number else math.inf, False
                 self._prepare(trial)
         batch = self._complete(batch)
         now, total = time.monotonic(), sum(trial.seconds for trial in batch)
         # Results from before a kill took their time then: at least that of the longest.
-        wall = max(now - self._clock, *(trial.seconds for trial in batch))
+        wall = max([now - self._clock, *(trial.seconds for trial in batch)])
         self._clock = now
         for trial in batch:
             trial.cost = wall * (trial.seconds / total if total else 1 / len(batch))
@@ -65,9 +72,12 @@ class Runner:
         self._launch([t for t in batch if t.status == "unfinished" and not t.starts])
         done = []
         for trial in (Trial.load(self._place(each)) for each in batch):
-            while trial.status == "unfinished" and trial.starts < MOST_STARTS:
+            while trial.status == "unfinished" and not trial.late and trial.starts < MOST_STARTS:
                 self._launch([trial])
                 trial = Trial.load(self._place(trial))
+            if trial.late:
+                shutil.rmtree(self._place(trial))
+                continue
             if trial.status == "unfinished":
                 trial.status = "failed"
                 trial.reason = f"Its process died {MOST_STARTS} times, as when memory runs out."

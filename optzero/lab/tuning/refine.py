@@ -1,7 +1,8 @@
 """The second stage: changes a leader's best settings a little, and keeps what helps.
 
 Each field and each edit is first tried alone, which shows what it is worth. After that, a few
-change at once. Optuna's TPE sampler chooses the values, near those of the best run so far.
+change at once. Optuna's TPE sampler chooses the values, near those of the best run so far, but
+for the first of a decay, where it would leap to the far end for want of anything to go by.
 """
 
 import math
@@ -21,6 +22,9 @@ Settings = dict[str, float]
 
 _WINDOW = 0.3
 """How far from the best value the sampler may go, as a share of the range."""
+
+_HORIZON = 0.05
+"""A decay is first moved towards a horizon of this share of the run."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,16 @@ class Axis:
             return 1 - float(f"{math.exp(value):.2g}")
         value = math.exp(value) if self.span.log else value
         return round(value) if self.whole else float(f"{value:.3g}")
+
+    def first_decay(self, steps: int) -> float | None:
+        """The default with its horizon longer or shorter by √10, as suits a run of `steps`."""
+        if not (self._is_decay and steps and self.default is not None):
+            return None
+        factors = (10**-0.5, 10**0.5)
+        if (1 - self.default) * _HORIZON * steps < 1:
+            factors = factors[::-1]
+        moved = (self.from_unit(self.to_unit(1 - (1 - self.default) * f)) for f in factors)
+        return next((round(v, 15) for v in moved if not math.isclose(v, self.default)), None)
 
     @property
     def _is_decay(self) -> bool:
@@ -65,7 +79,7 @@ class Refiner:
         patterns: Sequence[str],
         facts: Facts,
     ) -> None:
-        self._bracket, self._badness = bracket, badness
+        self._bracket, self._badness, self._steps = bracket, badness, facts.steps
         self._trials = [t for t in trials if t.contestant == bracket.contestant.name]
         self._best = min(self._trials, key=badness).settings
         self._axes = {
@@ -94,7 +108,8 @@ class Refiner:
             if name in self._edits and name not in tried:
                 yield self._best | {name: self._edits[name]}
             elif name is not None and name not in tried:
-                yield self._best | self._sample([name], draw)
+                first = self._axes[name].first_decay(self._steps)
+                yield self._best | ({name: first} if first else self._sample([name], draw))
         for _ in range(30 * bool(self._axes)):
             count = min(len(self._axes), draw.randint(1, 3))
             yield self._best | self._sample(draw.sample(list(self._axes), count), draw)

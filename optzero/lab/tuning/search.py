@@ -10,14 +10,11 @@ from itertools import islice
 from typing import Any
 
 from optzero.lab.training.ledger import OWN, Stage, Trial, Tuning
+from optzero.lab.tuning import final
 from optzero.lab.tuning.bracket import Bracket, is_rough, next_rates
 from optzero.lab.tuning.contestants import USUAL_FIELDS, Contestant
 from optzero.lab.tuning.limits import limits_for
 from optzero.lab.tuning.refine import Refiner
-
-FEWEST_FINAL_RUNS = 4
-MOST_SEEDS = 10
-_FINAL_SHARE = 0.25
 
 
 @dataclass
@@ -36,21 +33,23 @@ class Search:
     def next_batch(self, size: int) -> list[Trial]:
         """Up to `size` runs that can be made side by side, or none if the search is over."""
         batch = [] if self.trials else [self._own_trial()]
+        race = final.Race(self.tuning, self.trials, self.app_seed)
         if self.trials and not self.tuning.finalists:
             left, brackets = self.runs_left(), self._brackets()
-            finalists, seeds = _last_stage(left + self._runs_made())
+            challengers, reserved = final.plan(left + self._runs_made())
             # The last stage shrinks until the brackets have taken shape. It gives way altogether
             # until each contestant has run, and one has finished.
-            room = left - (FEWEST_FINAL_RUNS if is_rough(brackets) else (finalists + 1) * seeds)
+            room = left - (final.FEWEST_FINAL_RUNS if is_rough(brackets) else reserved)
             untried = sum(not bracket.scores for bracket in brackets)
             wishes = self._searching(brackets, hurry=room < 2 * untried + size)
             unopposed = not any(trial.number for trial in self._ranked())
             room = max(room, min(left, max(untried, unopposed)))
             batch = list(islice(wishes, max(0, min(size, math.floor(room + 0.5)))))
             if not batch:
-                affordable = max(1, round(left) // 2 - 1)
-                self.tuning.finalists = self._finalists(min(finalists, affordable))
-        batch = batch or self._repeats()[:size]
+                race.begin(self._ranked(), final.affordable(challengers, round(left)))
+        if not batch:
+            race.thin()
+            batch = race.repeats(self.seconds_left(), self._count_left(), self.run_cost())[:size]
         first = max((trial.number + 1 for trial in self.trials), default=0)
         for number, trial in enumerate(batch, start=first):
             trial.number = number
@@ -67,10 +66,11 @@ class Search:
 
     def runs_left(self) -> float:
         """How many more whole runs the budget holds."""
-        seconds, count = self.tuning.budget
-        by_count = math.inf if count is None else count - len(self.trials)
-        by_time = math.inf if seconds is None else (seconds - self.spent) / self.run_cost()
-        return min(by_count, by_time, 1e9)
+        return min(self._count_left(), self.seconds_left() / self.run_cost(), 1e9)
+
+    def seconds_left(self) -> float:
+        seconds, _ = self.tuning.budget
+        return math.inf if seconds is None else seconds - self.spent
 
     def run_cost(self) -> float:
         """What a whole run of a leading optimizer takes from the budget."""
@@ -86,6 +86,10 @@ class Search:
             for what, names in (("any run of", untried), ("the best lr was found for", unclosed))
             if names
         ]
+
+    def _count_left(self) -> float:
+        _, count = self.tuning.budget
+        return math.inf if count is None else count - len(self.trials)
 
     def _runs_made(self) -> float:
         seconds, count = self.tuning.budget
@@ -150,11 +154,12 @@ class Search:
         return leader if leader and guide and guide.lr == lr < leader.settings["lr"] / 9 else None
 
     def _refinements(self) -> Iterator[tuple[Contestant, dict[str, float]]]:
-        """Of the best two contestants. The second gets a run for every three of the first's."""
+        """Of the best two contestants. The second, if in reach, gets one run in four."""
         names = list(dict.fromkeys(trial.contestant for trial in self._ranked()))
         leaders = [name for name in names if name in self.contestants][:2]
         runs = Counter(trial.contestant for trial in self.trials if trial.stage == "refine")
-        if len(leaders) == 2 and 3 * (runs[leaders[1]] + 1) <= runs[leaders[0]]:
+        due = len(leaders) == 2 and 3 * (runs[leaders[1]] + 1) <= runs[leaders[0]]
+        if due and self._in_reach(*leaders):
             leaders.reverse()
         draw = random.Random(f"{self.seed} {len(self.trials)}")
         facts = self.trials[0].facts.model_copy()
@@ -166,41 +171,8 @@ class Search:
             )
             yield from ((self.contestants[name], each) for each in refiner.proposals(draw))
 
-    def _finalists(self, count: int) -> list[int]:
-        """Trial 0 and the best others, of which at most two are of one contestant."""
-        chosen: list[Trial] = []
-        for trial in self._ranked():
-            if trial.number and sum(t.contestant == trial.contestant for t in chosen) < 2:
-                chosen.append(trial)
-        return [0, *(trial.number for trial in chosen[:count])]
-
-    def _repeats(self) -> list[Trial]:
-        """The runs of the last stage that fit the budget. A seed is given to all or to none."""
-        finalists = [t for t in self.trials if t.number in self.tuning.finalists]
-        done = {(trial.repeats, trial.seed): trial for trial in self.trials}
-        seconds, count = self.tuning.budget
-        seconds = math.inf if seconds is None else seconds - self.spent + self.run_cost() / 2
-        room = math.inf if count is None else count - len(self.trials)
-        # A finalist's latest run tells best what its next will cost.
-        costs = {t.number if t.repeats is None else t.repeats: t.cost or 0 for t in self.trials}
-        batch: list[Trial] = []
-        for seed in range(self.app_seed + 1, self.app_seed + 1 + MOST_SEEDS * (len(finalists) > 1)):
-            missing = [trial for trial in finalists if (trial.number, seed) not in done]
-            seconds -= sum(costs[trial.number] for trial in missing)
-            room -= len(missing)
-            begun = len(missing) < len(finalists)
-            if missing and (room < 0 or seconds < (-self.run_cost() / 2 if begun else 0)):
-                break
-            batch += [_repeat(trial, seed) for trial in missing]
-        return batch
-
-
-def _last_stage(runs: float) -> tuple[int, int]:
-    """How many finalists meet the app's own optimizer, and on how many seeds, out of `runs`."""
-    finalists = 1 + (runs >= 17.5) + (runs >= 80)
-    return finalists, min(MOST_SEEDS, max(2, round(_FINAL_SHARE * runs / (finalists + 1))))
-
-
-def _repeat(trial: Trial, seed: int) -> Trial:
-    kept = trial.model_dump(include={"contestant", "settings", "optimizer"})
-    return Trial(stage="final", seed=seed, repeats=trial.number, **kept)
+    def _in_reach(self, first: str, second: str) -> bool:
+        """Whether fields and edits have moved the first's score by as much as the second trails."""
+        order = [t for t in self._ranked() if t.contestant == second or t.stage == "refine"]
+        names = [trial.contestant for trial in order]
+        return first in names[names.index(second) :]

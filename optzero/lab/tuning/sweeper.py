@@ -24,12 +24,13 @@ from optzero.lab.training.ledger import TRIAL, TUNING, Trial, Tuning, trials_in
 from optzero.lab.training.record import Plan
 from optzero.lab.training.settings import INCIDENTAL
 from optzero.lab.tuning.contestants import USUAL_FIELDS, check_patterns, gather
+from optzero.lab.tuning.final import FEWEST_FINAL_RUNS
 from optzero.lab.tuning.folder import claim
 from optzero.lab.tuning.host import Host, find_seed
 from optzero.lab.tuning.job import NO_NUMBER, Job
 from optzero.lab.tuning.launching import Runner
 from optzero.lab.tuning.options import Options
-from optzero.lab.tuning.search import FEWEST_FINAL_RUNS, Search
+from optzero.lab.tuning.search import Search
 
 
 def sweep(
@@ -146,11 +147,15 @@ def _search(search: Search, runner: Runner, size: int) -> None:
         say("The app has no key `seed`, so the last stage only repeats runs. See seed_key.")
     while batch := batch or search.next_batch(size):
         tuning.save(folder)
-        for trial in runner.run(batch):
+        made = runner.run(batch, search.seconds_left())
+        for trial in made:
             search.trials.append(_heeded(trial, search, runner))
             say(_progress(search))
-        batch = []
         _check_app(search, runner)
+        if len(made) < len(batch):
+            say(f"The time is up, so {len(batch) - len(made)} waiting run(s) were not made.")
+            break
+        batch = []
     tuning.done, tuning.caveats = True, search.caveats()
     tuning.save(folder)
 

@@ -29,9 +29,10 @@ TASKS = {
         100,
         {"_target_": "pinn.Poisson", "width": 16, "points": 64, "points_per_edge": 8},
     ),
+    "adding": ("loss", 80, {"_target_": "Adding", "width": 16, "length": 8, "batch_size": 32}),
 }
 SEEDS = (0, 100, 200)  # One for each search. The tuner's last stage takes the next few.
-UNSEEN = range(1000, 1005)
+UNSEEN = range(1000, 1010)
 PRESETS = ("adamw", "soap", "polar_normuon", "kl_shampoo", "lion", "muon")
 RATES = (3.16e-4, 1e-3, 3.16e-3, 1e-2, 3.16e-2, 1e-1)
 
@@ -53,8 +54,9 @@ def at_random(seed):
 
 def train(task, optimizer, seed):
     metric, steps, own = TASKS[task]
+    home = "scripts.benchmarks.tuning.adding" if task == "adding" else "optzero.lab.tasks"
     settings = Settings.model_construct(
-        task=own | {"_target_": f"optzero.lab.tasks.{own['_target_']}"},
+        task=own | {"_target_": f"{home}.{own['_target_']}"},
         optimizer=optimizer,
         seed=seed,
         steps=steps,
