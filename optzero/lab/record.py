@@ -15,6 +15,8 @@ def record(
 
     `value` is a validation loss, unless `metric` or `maximize` says otherwise. If the run is
     diverging, or the tuner finds it hopeless, this raises an exception that ends the job cleanly.
+    The first metric recorded is the one that counts. Others, given after it at the same step, are
+    kept for `optzero report --metric`.
 
     A run of several processes is ended only with `all_ranks`, which promises that every rank makes
     this call. They then all follow rank 0.

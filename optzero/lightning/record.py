@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from optzero.core.errors import ConfigError, suggest
@@ -11,7 +11,7 @@ from optzero.lab.hydra_app import hosted
 from optzero.lab.training.console import say
 from optzero.lab.training.ledger import limits_in
 from optzero.lab.training.lock import locked
-from optzero.lab.training.record import Record, Status, is_maximized
+from optzero.lab.training.record import CLOCKS, Record, Status, is_maximized
 from optzero.lab.training.stopping import Ending, Limits, Watch
 from optzero.lightning.callback import Callback
 
@@ -19,7 +19,8 @@ from optzero.lightning.callback import Callback
 class RecordRun(Callback):
     """Writes `metrics.json` into the Hydra job's folder, so that `optzero report` ranks the run.
 
-    `metric` is a name that validation logs. The optimizer described is the trainer's first.
+    `metric` is a name that validation logs. What else it logs is kept beside it, for
+    `optzero report --metric`. The optimizer described is the trainer's first.
 
     Training ends at once if the weights are no longer finite. With `stop_early`, it also ends when
     `metric` is not finite, or is a loss that has risen tenfold. Under the tuner, it ends when the
@@ -80,6 +81,7 @@ class RecordRun(Callback):
     def on_validation_start(self, trainer: Any, _: Any) -> None:
         if self._record:
             self._record.train_seconds += self._lap()
+            self._earlier = dict(trainer.callback_metrics)
 
     def on_validation_end(self, trainer: Any, _: Any) -> None:
         if not self._record:
@@ -91,6 +93,7 @@ class RecordRun(Callback):
                 f"These are: {', '.join(logged) or 'none'}."
             )
         point = {"step": trainer.global_step, "seconds": self._record.train_seconds}
+        point |= _new_numbers(logged, self._earlier)
         self._history.append(point | {self.metric: float(logged[self.metric])})
         self._record.eval_seconds += self._lap()
         if self._watch is not None:
@@ -142,3 +145,14 @@ class RecordRun(Callback):
         if (record := self._record) and trainer.is_global_zero:
             record.status, record.reason, record.step = status, reason, trainer.global_step
             record.save(self._folder)
+
+
+def _new_numbers(logged: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, float]:
+    """What validation has logged. Training's metrics were there `earlier`, and are unchanged."""
+    kept = {}
+    for name, value in logged.items():
+        with suppress(TypeError, ValueError, RuntimeError):  # A callback may put anything there.
+            new = name not in CLOCKS and value is not earlier.get(name)
+            if new and math.isfinite(number := float(value)):
+                kept[name] = number
+    return kept

@@ -89,6 +89,26 @@ def test_seeds_are_pooled_and_torchs_optimizer_is_described(app):
     assert type(instantiate(winner, params=network().parameters())) is torch.optim.AdamW
 
 
+def test_all_that_validation_logs_is_kept_and_nothing_of_training(app, lit, monkeypatch):
+    def logging(hook, name):
+        usual = getattr(lit.Regressor, hook)
+
+        def step(self, batch, index):
+            self.log(name, float(self.global_step))
+            return usual(self, batch, index)
+
+        monkeypatch.setattr(lit.Regressor, hook, step)
+
+    logging("training_step", "loss")
+    logging("validation_step", "accuracy")
+    app("hydra.run.dir=out", max_epochs=2)
+    history = record("out")["history"]
+    assert [sorted(point) for point in history] == [
+        ["accuracy", "seconds", "step", "validation"]
+    ] * 2
+    assert [point["accuracy"] for point in history] == [4, 8]
+
+
 def test_a_resumed_run_keeps_its_curve(app):
     spec = [ADAMW, "model.optimizer._target_=optzero.Spec", "model.optimizer._partial_=false"]
     app(*spec, "hydra.run.dir=first")[0].save_checkpoint("last.ckpt")

@@ -52,6 +52,21 @@ def test_what_ends_a_run(app, metrics, values, options, status, step):
     assert (metrics()["status"], metrics()["step"]) == (status, step)
 
 
+def test_a_further_metric_can_rank_the_runs_and_ends_none(app, metrics, capsys):
+    def main(cfg):
+        for step in range(3):
+            optzero.record(step, cfg.seed + 1 / (step + 1), metric="loss")
+            optzero.record(step, cfg.steps * 100**step, metric="distance")
+
+    assert app("-m", "steps=2,1", main=main).code == 0
+    assert [(p["loss"], p["distance"]) for p in metrics("out/1")["history"][1:]] == [
+        (1 / 2, 100),
+        (1 / 3, 10_000),
+    ]
+    assert report.main(["out", "--metric", "distance"]) == 0
+    assert "The best setting ran in out/1." in capsys.readouterr().out
+
+
 def test_a_crash_is_recorded_and_not_hidden(app, metrics):
     def main(_):
         optzero.record(0, 1)
@@ -69,6 +84,13 @@ def test_bad_arguments_are_named(app):
             optzero.record(step, 1)
 
     assert "step 0 after step 10" in app(main=by_epoch).err
+    assert "keeps seconds itself" in app(main=recording(1, metric="seconds"), to="clock").err
+
+    def apart(_):
+        optzero.record(0, 1, metric="train_loss")
+        optzero.record(5, 1, metric="loss")
+
+    assert "loss at step 5, where it has no train_loss" in app(main=apart, to="apart").err
 
 
 def test_no_file_is_overwritten(app, metrics):

@@ -18,7 +18,7 @@ from optzero.lab.hydra_app import hosted
 from optzero.lab.training.console import outcome, say
 from optzero.lab.training.ledger import UNNAMED, limits_in
 from optzero.lab.training.lock import locked
-from optzero.lab.training.record import METRICS, Record, is_maximized
+from optzero.lab.training.record import CLOCKS, METRICS, Record, is_maximized
 from optzero.lab.training.stopping import Ending, Limits, Watch
 
 _HIGHEST_ACCURACY = 100
@@ -55,7 +55,8 @@ class Recorder:
         if self.ending:  # The app has caught `RunEnded`, and has gone on.
             return self.ending
         if (metric or UNNAMED) != record.metric:
-            raise ConfigError(f"optzero.record keeps one metric, here {record.metric}.")
+            self._add_beside(record, step, value, metric or UNNAMED)
+            return None
         if record.history and step < record.history[-1]["step"]:
             raise ConfigError(
                 f"optzero.record was given step {step:g} after step {record.step}. "
@@ -66,7 +67,7 @@ class Recorder:
             trained = self._stepped if self._stepped > self._clock else now
             record.train_seconds += trained - self._clock
             record.eval_seconds += now - trained
-        record.step = int(step)
+        record.step, self._step = int(step), step
         if math.isfinite(value):
             point = {"step": step, "seconds": record.train_seconds, record.metric: value}
             record.history.append(point)
@@ -94,6 +95,18 @@ class Recorder:
             if self._written is not None or not isinstance(error, ConfigError):
                 self._save()
             return record
+
+    def _add_beside(self, record: Record, step: float, value: float, name: str) -> None:
+        """A further metric joins the point of the first, and has no say in the run's end."""
+        if step != self._step:
+            raise ConfigError(
+                f"optzero.record was given {name} at step {step:g}, where it has no "
+                f"{record.metric}. The run is judged by the metric that is recorded first, so "
+                "record that one first at each step."
+            )
+        if self._finite and math.isfinite(value):
+            record.history[-1][name] = value
+        self._clock = time.perf_counter()
 
     def _begin(self, metric: str | None, maximize: bool | None) -> Record:
         higher = is_maximized(metric, maximize) if metric else bool(maximize)
@@ -150,6 +163,8 @@ def add_point(
     numbers = _number("step", step), _number("value", value)
     if not math.isfinite(numbers[0]):
         raise ConfigError(f"optzero.record: step is {step}. Give the number of steps so far.")
+    if metric in CLOCKS:
+        raise ConfigError(f"optzero.record keeps {metric} itself. Give the metric another name.")
     recorder = _recorder()
     ending = recorder.add(*numbers, metric, maximize) if recorder else None
     if all_ranks and not _is_alone():

@@ -11,7 +11,7 @@ from optzero.core.errors import ConfigError, suggest
 from optzero.lab.hydra_app import grid
 from optzero.lab.report.trials import as_record, score_name
 from optzero.lab.training.ledger import TUNING, Tuning, trials_in
-from optzero.lab.training.record import METRICS, PLAN, Plan, Record, usual_direction
+from optzero.lab.training.record import CLOCKS, METRICS, PLAN, Plan, Record, usual_direction
 
 
 @dataclass
@@ -105,7 +105,7 @@ def rescored(runs: list[Run], metric: str | None, maximize: bool | None, best: b
     finished = [run for run in runs if run.record.status == "finished"]
     lacking = [run for run in finished if metric and metric not in run.record.history[-1]]
     if lacking:
-        names = [name for name in lacking[0].record.history[-1] if name not in ("step", "seconds")]
+        names = [name for name in lacking[0].record.history[-1] if name not in CLOCKS]
         raise ConfigError(
             f"--metric: the run in {lacking[0].folder} has no final {metric}."
             f"{suggest(metric, names)} It has {', '.join(names)}."

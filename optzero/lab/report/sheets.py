@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from optzero.lab.report.ranking import Entry, Ranking, number
+from optzero.lab.training.record import CLOCKS
 
 Row = dict[str, Any]
-
-_CLOCKS = ("step", "seconds")
 
 
 def write_sheets(rankings: list[Ranking], folder: Path) -> list[Path]:
@@ -40,7 +39,7 @@ def _run_rows(ranking: Ranking, entry: Entry) -> list[Row]:
         rows.append(
             {"task": ranking.task, "rank": entry.rank, **entry.labels}
             | {"seed": record.identity["seed"], "status": record.status, "step": record.step}
-            | {f"{ranking.scoring}_{k}": value for k, value in final.items() if k not in _CLOCKS}
+            | {f"{ranking.scoring}_{k}": value for k, value in final.items() if k not in CLOCKS}
             | {"train_seconds": record.train_seconds, "eval_seconds": record.eval_seconds}
             | {"run_folder": run.folder, "reason": record.reason}
         )

@@ -16,6 +16,9 @@ CHECKPOINT = "checkpoint.pt"
 METRICS = "metrics.json"
 PLAN = "plan.json"
 
+CLOCKS = ("step", "seconds")
+"""The keys of a point of a history that are no metrics."""
+
 Status = Literal["finished", "unfinished", "stopped", "diverged", "failed"]
 
 _MAXIMIZED = {"accuracy": True, "acc": True, "loss": False, "error": False, "distance": False}
