@@ -184,6 +184,11 @@ def test_edits_do_what_they_say():
     assert (facts.embeddings, facts.gradient_norm) == (True, pytest.approx(5 * math.sqrt(10)))
 
 
+def test_the_mask_leaves_the_decay_alone_whatever_else_is_added():
+    variant = contestants("adamw")["adamw"].variant({"lr": 1, "warmup": 4, "cautious": 1})
+    assert variant["chain"] == ["Adam", "Cautious", "WeightDecay", "Warmup"]
+
+
 def test_contestants_keep_what_suits_them_of_the_apps_settings():
     found = contestants("adamw", "lion", "prodigy")
     assert found["adamw"].is_own and found["adamw"].config["betas"] == [0.9, 0.95]

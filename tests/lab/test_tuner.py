@@ -201,6 +201,29 @@ def test_an_app_that_cannot_be_tuned_is_told_at_once(app, fault, message, runs):
     assert trials()[0].score == pytest.approx(loss(0.01, 0))
 
 
+@pytest.mark.parametrize(("returned", "code"), [(lambda a: a, 1), (lambda a: 1 - a, 0)])
+def test_an_accuracy_is_not_minimized(app, returned, code):
+    def main(cfg):
+        accuracy = 1 - train(cfg)
+        optzero.record(cfg.steps, accuracy, metric="accuracy")
+        return returned(accuracy)
+
+    done = app(*TUNE, budget(6), "records=false", main=main)
+    assert (done.code, "Set hydra.sweeper.direction=maximize" in done.err) == (code, bool(code))
+
+
+def test_what_mattered_is_measured_among_the_contestants_and_beside_the_winners_noise(app):
+    words = ["hydra.sweeper.presets=[sgd,adamw]", "+model.optimizer.maximize=true", "steps=2"]
+    done = app(*TUNE, budget(8), *words, "records=false")
+    own, *searched = (trial for trial in trials() if trial.stage != "final")
+    assert not own.settings  # It climbs, so no preset stands for it.
+    bests = [min(t.score for t in searched if t.contestant == name) for name in ("sgd", "adamw")]
+    row = next(line.split() for line in done.out.splitlines() if "of them" in line)
+    assert (row[2], float(row[-1])) == ("2", pytest.approx(abs(bests[0] - bests[1]), rel=0.05))
+    noise = statistics.stdev(trial.score for trial in trials() if trial.repeats)
+    assert f"moves the winner's by about {noise:.2g}." in done.out
+
+
 def test_optzero_run_is_tuned_and_its_winner_runs_again(run, metrics):
     words = ["task=beale", "steps=20", "eval_every=2"]
     presets = "hydra.sweeper.presets=[adamw,lion]"

@@ -124,7 +124,7 @@ class Verdict:
         best = next((t for t in (self.winner, *finished) if t and t.settings), None)
         if best is None:
             return []
-        bests = {trial.contestant: trial for trial in reversed(finished) if trial.stage != "refine"}
+        bests = {t.contestant: t for t in reversed(finished) if t.settings and t.stage != "refine"}
         rows = [("optimizer", best.contestant, f"{len(bests)} of them", _spread([*bests.values()]))]
         family = [trial for trial in self.searched if trial.contestant == best.contestant]
         for name in dict.fromkeys(name for trial in family for name in trial.settings):
@@ -145,9 +145,10 @@ class Verdict:
         ]
 
     def mattered_note(self) -> str:
-        spreads = [s for e in self.ranking.entries if (s := e.spread(self.metric))]
+        best = self.ranking.winner
+        spread = best.spread(self.metric) if best else None
         noise = (
-            f" Another seed alone moves it by about {_rounded(min(spreads), 2)}." if spreads else ""
+            f" Another seed moves the winner's by about {_rounded(spread, 2)}." if spread else ""
         )
         return (
             f"An effect is the widest gap in {self.metric} between finished runs that differ in "

@@ -50,12 +50,12 @@ def _add_clipping(config: Config, max_norm: float) -> Config:
 
 
 def _add_mask(config: Config, _: float) -> Config:
-    """Puts the mask after the direction, and so ahead of the decay and `lr` that end a chain."""
+    """Puts the mask after the direction, and so ahead of the decay and the rates that follow."""
     chain, entries = _chain(config), config["chain"]
     if any(type(node).__name__ == "Cautious" for _, node in walk(chain)):
         raise ConfigError("The chain has a mask.")
-    at = len(entries)
-    while at > 1 and any(chain[at - 1].has(trait) for trait in (Trait.DECAYS, Trait.USES_LR)):
+    at, closing = len(entries), (Trait.DECAYS, Trait.USES_LR, Trait.SCALES)
+    while at > 1 and any(map(chain[at - 1].has, closing)):
         at -= 1
     return config | {"chain": [*entries[:at], {"Cautious": {"normalize": True}}, *entries[at:]]}
 

@@ -2,10 +2,9 @@
 
 import os
 import sys
-import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from hydra.core.plugins import Plugins
 from hydra.errors import MissingConfigException
@@ -20,14 +19,15 @@ from optzero.lab.hydra_app.command import CURRENT
 from optzero.lab.report import report_tuning
 from optzero.lab.report.wording import duration
 from optzero.lab.training.console import describe, quietly, say
-from optzero.lab.training.ledger import TRIAL, TUNING, Trial, Tuning, trials_in
+from optzero.lab.training.ledger import Trial, Tuning, trials_in
 from optzero.lab.training.record import Plan
 from optzero.lab.training.settings import INCIDENTAL
 from optzero.lab.tuning.contestants import USUAL_FIELDS, check_patterns, gather
 from optzero.lab.tuning.final import FEWEST_FINAL_RUNS
 from optzero.lab.tuning.folder import claim
+from optzero.lab.tuning.futility import check_app
 from optzero.lab.tuning.host import Host, find_seed
-from optzero.lab.tuning.job import NO_NUMBER, Job
+from optzero.lab.tuning.job import Job
 from optzero.lab.tuning.launching import Runner
 from optzero.lab.tuning.options import Options
 from optzero.lab.tuning.search import Search
@@ -142,7 +142,9 @@ def _search(search: Search, runner: Runner, size: int) -> None:
     search.trials = [trial for trial in earlier if trial.cost is not None]
     batch = [trial for trial in earlier if trial.cost is None]
     verb = f"Going on after {len(search.trials)} run(s) in" if earlier else "Its files go to"
-    say(f"Tuning {runner.host.key} with {', '.join(search.contestants)}. {verb} {folder}")
+    goal = f"the {'highest' if tuning.maximize else 'lowest'} result"
+    say(f"Tuning {runner.host.key} for {goal}, with {', '.join(search.contestants)}.")
+    say(f"{verb} {folder}")
     if tuning.seed_key is None:
         say("The app has no key `seed`, so the last stage only repeats runs. See seed_key.")
     while batch := batch or search.next_batch(size):
@@ -151,7 +153,7 @@ def _search(search: Search, runner: Runner, size: int) -> None:
         for trial in made:
             search.trials.append(_heeded(trial, search, runner))
             say(_progress(search))
-        _check_app(search, runner)
+        check_app(search, runner.host.key, folder)
         if len(made) < len(batch):
             say(f"The time is up, so {len(batch) - len(made)} waiting run(s) were not made.")
             break
@@ -171,32 +173,6 @@ def _heeded(trial: Trial, search: Search, runner: Runner) -> Trial:
         search.tuning.overwrites_lr = True
         search.tuning.save(runner.folder)
     return runner.again(trial)
-
-
-def _check_app(search: Search, runner: Runner) -> None:
-    """Ends a search whose first runs show that no run could tell anything."""
-    own, *others = search.trials
-    if own.reason.startswith(NO_NUMBER):
-        _abandon(runner.folder, f"{own.reason} End it with a line such as `return loss`.")
-    stepped = [trial for trial in others if trial.facts.steps]
-    if stepped and not any(trial.facts.chain for trial in stepped):
-        _abandon(
-            runner.folder,
-            f"The app does not instantiate {runner.host.key}: with {stepped[0].contestant} there, "
-            "it still stepped an optimizer of its own. Set hydra.sweeper.key to the one it uses.",
-        )
-    enough = len(others) >= min(2, len(search.contestants))
-    if enough and all(trial.status == "failed" for trial in search.trials):
-        _abandon(runner.folder, f"Every run has failed, the app's own too. {own.reason}")
-
-
-def _abandon(folder: Path, reason: str) -> NoReturn:
-    """Moves the runs aside, so that the command starts afresh once the app is mended."""
-    aside = Path(tempfile.mkdtemp(prefix="abandoned-", dir=folder))
-    for path in list(folder.glob(f"*/{TRIAL}")):
-        path.parent.rename(aside / path.parent.name)
-    (folder / TUNING).unlink()
-    raise ConfigError(f"{reason}\nThe runs' folders are in {aside}")
 
 
 def _progress(search: Search) -> str:
