@@ -28,13 +28,16 @@ def contestants(*names, own=ADAMW):
     return gather(names, Host("optimizer", own), lambda _: None)
 
 
-def play(score, budget, names=("adamw", "lion", "soap"), size=1, cost=lambda trial: 1):
-    search = Search(Tuning(task="", maximize=False, budget=budget), [], contestants(*names), ADAMW)
+def play(
+    score, budget, names=("adamw", "lion", "soap"), size=1, cost=lambda _: 1, own=ADAMW, steps=100
+):
+    tuning = Tuning(task="", maximize=False, budget=budget)
+    search = Search(tuning, [], contestants(*names, own=own), own)
     while batch := search.next_batch(size):
         for trial in batch:
             trial.score, trial.cost = score(trial), cost(trial)
             trial.status = "failed" if trial.score is None else "finished"
-            trial.facts = Facts(steps=100)
+            trial.facts = Facts(steps=steps)
         search.trials += batch
     return search
 
@@ -120,6 +123,21 @@ def test_the_second_contestant_is_refined_only_if_it_is_in_reach(effect, refined
 )
 def test_a_decay_first_moves_one_rung_towards_the_runs_length(default, steps, first):
     assert Axis(SearchRange(0.8, 0.999), default).first_decay(steps) == first
+
+
+@pytest.mark.parametrize(("steps", "first"), [(100, "Adam.beta2"), (20_000, "Adam.beta1")])
+def test_the_decay_that_suits_the_runs_length_least_is_tried_first(steps, first):
+    """AdamW's horizons are 10 and 1,000 steps, and a twentieth of the run is 5 or 1,000."""
+    own = {"_target_": "torch.optim.AdamW", "lr": 1e-3}
+    search = play(bowl, (None, 20), ["adamw"], own=own, steps=steps)
+    assert next(name for t in search.trials for name in t.settings if "beta" in name) == first
+
+
+def test_a_large_budget_is_spent_and_not_on_changes_too_small_to_tell():
+    search = play(lambda t: bowl(t) + (len(t.settings) > 1), (None, 60), ["adamw"])
+    alone = [t.settings["lr"] for t in search.trials if t.stage == "refine" and not t.changes]
+    assert min(abs(math.log10(lr / 1e-2)) for lr in alone) > 0.045
+    assert len(search.trials) >= 58
 
 
 def test_noise_among_rates_that_are_too_low_is_not_taken_for_a_best():

@@ -72,11 +72,12 @@ def _chain(config: Config) -> Chain:
 
 
 EDITS = {
-    "warmup": Edit(_warmup_start, _add_warmup, whole=True),
-    "cautious": Edit(lambda _: (1, None), _add_mask),
     "embedding_lr_scale": Edit(
         lambda facts: (3, SearchRange(0.1, 30, log=True)) if facts.embeddings else None,
         _scale_embeddings,
     ),
+    "warmup": Edit(_warmup_start, _add_warmup, whole=True),
     "clip": Edit(_clip_start, _add_clipping),
+    "cautious": Edit(lambda _: (1, None), _add_mask),
 }
+"""In the order in which they are tried. A small budget reaches only the first few."""

@@ -1,8 +1,9 @@
 """The second stage: changes a leader's best settings a little, and keeps what helps.
 
-Each field and each edit is first tried alone, which shows what it is worth. After that, a few
-change at once. Optuna's TPE sampler chooses the values, near those of the best run so far, but
-for the first of a decay, where it would leap to the far end for want of anything to go by.
+Each field and each edit is first tried alone, which shows what it is worth. The decays that
+suit the run's length least come first. After that, a few change at once. Optuna's TPE sampler
+chooses the values, near those of the best run so far, but for the first of a decay, where it would
+leap to the far end for want of anything to go by.
 """
 
 import math
@@ -23,6 +24,9 @@ Settings = dict[str, float]
 _WINDOW = 0.3
 """How far from the best value the sampler may go, as a share of the range."""
 
+_LEAST_MOVE = 0.05
+"""A change by less than this share of the range would be lost in the noise of one seed."""
+
 _HORIZON = 0.05
 """A decay is first moved towards a horizon of this share of the run."""
 
@@ -37,7 +41,7 @@ class Axis:
 
     def to_unit(self, value: float) -> float:
         low, high = self._warp(self.span.low), self._warp(self.span.high)
-        return (self._warp(min(max(value, self.span.low), self.span.high)) - low) / (high - low)
+        return (self._place(value) - low) / (high - low)
 
     def from_unit(self, unit: float) -> float:
         low, high = self._warp(self.span.low), self._warp(self.span.high)
@@ -57,10 +61,20 @@ class Axis:
         moved = (self.from_unit(self.to_unit(1 - (1 - self.default) * f)) for f in factors)
         return next((round(v, 15) for v in moved if not math.isclose(v, self.default)), None)
 
+    def misfit(self, steps: int) -> float:
+        """How far a decay's horizon could move towards the one that suits a run of `steps`."""
+        if not (self._is_decay and steps and self.default is not None):
+            return 0
+        suited = 1 - 1 / (_HORIZON * steps)
+        return abs(self._place(suited) - self._place(self.default))
+
     @property
     def _is_decay(self) -> bool:
         """A beta acts through its horizon, `1 / (1 - beta)`."""
         return 0.5 <= self.span.low < self.span.high < 1
+
+    def _place(self, value: float) -> float:
+        return self._warp(min(max(value, self.span.low), self.span.high))
 
     def _warp(self, value: float) -> float:
         if self._is_decay:
@@ -91,7 +105,8 @@ class Refiner:
         if "lr" in self._axes:
             low, high = (bracket.lr(bracket.best_rung + side) for side in (-1, 1))
             self._axes["lr"] = Axis(SearchRange(low, high, log=True), None)
-        self._fields = [name for name in self._axes if name != "lr"]
+        fields = (name for name in self._axes if name != "lr")
+        self._fields = sorted(fields, key=lambda name: -self._axes[name].misfit(self._steps))
         self._edits = {}
         for name, edit in EDITS.items():
             if (start := edit.start(facts)) is not None:
@@ -112,7 +127,13 @@ class Refiner:
                 yield self._best | ({name: first} if first else self._sample([name], draw))
         for _ in range(30 * bool(self._axes)):
             count = min(len(self._axes), draw.randint(1, 3))
-            yield self._best | self._sample(draw.sample(list(self._axes), count), draw)
+            change = self._sample(draw.sample(list(self._axes), count), draw)
+            if any(self._is_moved(name, change) for name in change):
+                yield self._best | change
+
+    def _is_moved(self, name: str, change: Settings) -> bool:
+        old, new = self._unit(name, self._best), self._unit(name, change)
+        return old is None or new is None or abs(new - old) >= _LEAST_MOVE
 
     def _between_rungs(self) -> float:
         """The rate half-way from the best rung to the better of its neighbours."""

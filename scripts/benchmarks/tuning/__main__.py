@@ -1,6 +1,6 @@
-"""Runs the tuner, a grid and random search on three tasks, and judges them on unseen seeds.
+"""Runs the tuner, a grid and random search on four tasks, and judges them on unseen seeds.
 
-python -m scripts.benchmarks.tuning RUNS.jsonl [digits] [text] [pinn]
+python -m scripts.benchmarks.tuning RUNS.jsonl [digits] [text] [pinn] [adding]
 
 The tuner's own `Search` chooses the runs, with training steps for its clock. Each run is made in
 full and kept in the file, and then cut where the tuner's limits would end it. So what a stopped
@@ -13,6 +13,8 @@ import statistics
 import sys
 import warnings
 from collections import Counter
+
+import numpy as np
 
 import optzero
 from hydra_plugins.optzero_sweeper import _DEFAULTS
@@ -101,7 +103,8 @@ def replay_grid(runs, task, seed, stops):
 
 def measure(runs, task, stops):
     def judged(optimizer):
-        return [runs(task, optimizer, seed).score for seed in UNSEEN]
+        scores = (runs(task, optimizer, seed).score for seed in UNSEEN)
+        return [math.nan if score is None else score for score in scores]
 
     def best_of(points, seed):
         return min(points, key=lambda point: badness(runs(task, point, seed)))
@@ -117,10 +120,17 @@ def measure(runs, task, stops):
             print(f"{task}, seed {seed}: {winner.name}, in {share:.1%} of the grid's steps")
         replay_grid(runs, task, seed, stops)
         for label, optimizer in found.items():
-            rows.setdefault(label, []).append(statistics.fmean(judged(optimizer)))
-    for label, means in rows.items():
-        each = "  ".join(f"{mean:.4g}" for mean in means)
-        print(f"{task:8}{label:15}{statistics.fmean(means):<9.4g}({each})", flush=True)
+            rows.setdefault(label, []).append(judged(optimizer))
+    for label, scores in rows.items():
+        print(f"{task:8}{label:15}{summary(np.array(scores), np.array(rows['grid']))}", flush=True)
+
+
+def summary(scores, grids):
+    """Both have a row for each search, and a column for each unseen seed."""
+    gaps = (scores - grids).mean(axis=0)
+    each = "  ".join(f"{mean:.4g}" for mean in scores.mean(axis=1))
+    error = gaps.std(ddof=1) / math.sqrt(len(gaps))
+    return f"{scores.mean():<9.4g}({each})  less the grid's: {gaps.mean():+.2g} ± {error:.1g}"
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from optzero.lab.training.ranks import Ranks
 from optzero.lab.training.record import Record
 from optzero.lab.training.settings import Settings
 
-# Small, so that some 1,500 runs fit into half an hour of one core.
+# Small, so that some 3,000 runs fit into twenty minutes of one core.
 TASKS = {
     "digits": ("accuracy", 60, {"_target_": "digits.Digits", "width": 32, "batch_size": 32}),
     "text": (
@@ -32,7 +32,7 @@ TASKS = {
     "adding": ("loss", 80, {"_target_": "Adding", "width": 16, "length": 8, "batch_size": 32}),
 }
 SEEDS = (0, 100, 200)  # One for each search. The tuner's last stage takes the next few.
-UNSEEN = range(1000, 1010)
+UNSEEN = range(1000, 1020)
 PRESETS = ("adamw", "soap", "polar_normuon", "kl_shampoo", "lion", "muon")
 RATES = (3.16e-4, 1e-3, 3.16e-3, 1e-2, 3.16e-2, 1e-1)
 
