@@ -5,6 +5,7 @@ import math
 import shlex
 import signal
 import statistics
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -128,6 +129,32 @@ def test_an_app_that_overwrites_lr_is_searched_by_lr_scale(app):
     assert "++model.optimizer.lr_scale=10" in done.out
 
 
+def test_runs_that_wait_in_a_batch_do_not_begin_after_the_budget(app, monkeypatch):
+    """The default launcher makes a batch's runs one by one. Here each preset takes 40 minutes."""
+    waited = [0]
+    for name in ("time", "monotonic", "perf_counter"):
+        clock = getattr(time, name)
+        monkeypatch.setattr(time, name, lambda clock=clock: clock() + waited[0])
+
+    def main(cfg):
+        waited[0] += 2400 if "chain" in cfg.model.optimizer else 60
+        return train(cfg)
+
+    presets = "hydra.sweeper.presets=[sgd,adamw,lion,adam,rmsprop,adagrad]"
+    done = app(*TUNE, presets, "hydra.sweeper.budget=1h", "hydra.sweeper.n_jobs=6", main=main)
+    assert done.code == 0, done.err
+    assert (waited, len(trials())) == ([60 + 2 * 2400], 3)
+    assert sorted(path.name for path in Path("out").glob("[0-9]*")) == ["0", "1", "2"]
+    assert "4 waiting run(s) were not made" in done.out and "ran out before any run of" in done.out
+
+
+def test_a_finalist_that_was_dropped_is_shown(app):
+    presets = "hydra.sweeper.presets=[sgd,lion]"
+    done = app(*TUNE, presets, budget(30), "hydra.sweeper.search=[]", "steps=2")
+    for text in (done.out, Path("out/report.html").read_text()):
+        assert text.count("Dropped after 1 seed: ") == 1
+
+
 def test_the_apps_own_chains_can_enter(app):
     Path("mine.yaml").write_text("lr: 0.05\nchain: [Sign]\n")
     app(*TUNE, budget(7), "hydra.sweeper.presets=[heavy,mine.yaml]")
@@ -172,6 +199,29 @@ def test_an_app_that_cannot_be_tuned_is_told_at_once(app, fault, message, runs):
     assert message in done.err
     assert app(*TUNE, budget(5)).code == 0  # Mended, it starts afresh in the same folder.
     assert trials()[0].score == pytest.approx(loss(0.01, 0))
+
+
+@pytest.mark.parametrize(("returned", "code"), [(lambda a: a, 1), (lambda a: 1 - a, 0)])
+def test_an_accuracy_is_not_minimized(app, returned, code):
+    def main(cfg):
+        accuracy = 1 - train(cfg)
+        optzero.record(cfg.steps, accuracy, metric="accuracy")
+        return returned(accuracy)
+
+    done = app(*TUNE, budget(6), "records=false", main=main)
+    assert (done.code, "Set hydra.sweeper.direction=maximize" in done.err) == (code, bool(code))
+
+
+def test_what_mattered_is_measured_among_the_contestants_and_beside_the_winners_noise(app):
+    words = ["hydra.sweeper.presets=[sgd,adamw]", "+model.optimizer.maximize=true", "steps=2"]
+    done = app(*TUNE, budget(8), *words, "records=false")
+    own, *searched = (trial for trial in trials() if trial.stage != "final")
+    assert not own.settings  # It climbs, so no preset stands for it.
+    bests = [min(t.score for t in searched if t.contestant == name) for name in ("sgd", "adamw")]
+    row = next(line.split() for line in done.out.splitlines() if "of them" in line)
+    assert (row[2], float(row[-1])) == ("2", pytest.approx(abs(bests[0] - bests[1]), rel=0.05))
+    noise = statistics.stdev(trial.score for trial in trials() if trial.repeats)
+    assert f"moves the winner's by about {noise:.2g}." in done.out
 
 
 def test_optzero_run_is_tuned_and_its_winner_runs_again(run, metrics):
