@@ -181,11 +181,11 @@ class Projection(Node):
     def observe(self, tensors: list[Tensor], state: ProjectionState) -> None:
         """Updates the projection from the incoming update."""
 
-    def ready(self, state: ProjectionState) -> bool:
-        """If it has `turn`: whether there is a space yet. Until then the result is zero."""
+    def has_basis(self, state: ProjectionState) -> bool:
+        """Whether there is a space yet. Until then the chain rests, and the result is zero."""
         return True
 
-    def turn(self, state: ProjectionState) -> None:
+    def turn_basis(self, state: ProjectionState) -> None:
         """If defined, is called after each step to change the space under the chain. It carries
         the chain's slots along, by changing `state.rotated` and `state.reordered` in place."""
 

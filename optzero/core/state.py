@@ -205,9 +205,9 @@ class ProjectionState(State):
     params: list[Tensor]
     grads: list[Tensor]
     rotated: list[Tensor]
-    """In `turn`: the chain's slots that are like a momentum."""
+    """In `turn_basis`: the chain's slots that are like a momentum."""
     reordered: list[Tensor]
-    """In `turn`: those that are like a mean square."""
+    """In `turn_basis`: those that are like a mean square."""
 
 
 def _unpacked(results: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:

@@ -73,3 +73,48 @@ def test_a_matrix_node_may_take_the_real_ones_beside_it():
     spectral.grad, before = torch.full_like(spectral, 3 - 2j), spectral.detach().clone()
     optimizer.step()
     torch.testing.assert_close(spectral, before - (0.5 - 0.5j))
+
+
+class FourierOperator(nn.Module):
+    """Li et al., 2021, on a circle: each layer mixes channels in the lowest modes, and locally."""
+
+    def __init__(self, width=8, modes=5):
+        super().__init__()
+        self.lift, self.read = nn.Conv1d(1, width, 1), nn.Conv1d(width, 1, 1)
+        self.local = nn.ModuleList(nn.Conv1d(width, width, 1) for _ in range(2))
+        self.spectral = nn.ParameterList(
+            torch.rand(width, width, modes, dtype=torch.complex64) / width**2 for _ in range(2)
+        )
+
+    def forward(self, x):
+        x = self.lift(x)
+        for local, weight in zip(self.local, self.spectral, strict=True):
+            low = torch.fft.rfft(x)[..., : weight.shape[-1]]
+            mixed = torch.fft.irfft(torch.einsum("bim,iom->bom", low, weight), x.shape[-1])
+            x = nn.functional.gelu(local(x) + mixed)
+        return self.read(x)
+
+
+def unexplained_by_an_operator(make, steps=100):
+    """It learns to integrate, which the local layers cannot do alone. Scored on new functions."""
+    torch.manual_seed(0)
+    model, waves = FourierOperator(), torch.arange(1.0, 5)[:, None]
+    optimizer = make(model)
+
+    def loss():
+        angles = waves * torch.arange(16) * torch.pi / 8 + 2 * torch.pi * torch.rand(16, 1, 4, 1)
+        integral = (angles.sin() / waves).sum(2)
+        return (model(angles.cos().sum(2)) - integral).square().mean() / integral.square().mean()
+
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+    return loss().item()
+
+
+def test_a_fourier_neural_operator_trains_unedited():
+    ours = unexplained_by_an_operator(lambda model: optzero.build(model, preset="adamw", lr=0.01))
+    theirs = unexplained_by_an_operator(lambda model: optim.AdamW(model.parameters(), lr=0.01))
+    assert ours < 0.02
+    assert ours == pytest.approx(theirs, rel=0.01)

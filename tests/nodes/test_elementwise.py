@@ -146,3 +146,12 @@ def test_a_dropped_gradient_is_evaluated_again_only_if_asked_for(chain, step, ca
     optimizer, slopes = optzero.build([param], chain=chain, lr=1), iter([1, 2, 3])
     optimizer.step(lambda: param * next(slopes))
     assert (-param.item(), optimizer.evaluations) == (pytest.approx(step), calls)
+
+
+@pytest.mark.parametrize(
+    ("name", "low", "high"), [("Rescale", "min", "max"), ("Uniform", "low", "high")]
+)
+def test_the_ends_of_a_range_are_in_order(name, low, high):
+    optzero.Spec(chain=[{name: {low: 1, high: 1}}], lr=1)
+    with pytest.raises(optzero.ConfigError, match=f"1 is below {low}, 2. Swap them"):
+        optzero.Spec(chain=[{name: {low: 2, high: 1}}], lr=1)

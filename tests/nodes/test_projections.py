@@ -116,3 +116,17 @@ def test_newton_on_the_norms_finds_the_best_length_for_each_tensor():
     grad = hessian @ P
     basis = (grad * (np.array([0] * 6 + [1] * 4 + [2]) == np.arange(3)[:, None])).T
     close(flat(params), P - basis @ np.linalg.solve(basis.T @ hessian @ basis, basis.T @ grad))
+
+
+def test_a_projection_without_a_basis_yet_rests_though_it_never_turns():
+    class Late(n.VectorProjection):
+        def has_basis(self, state):
+            return state.step > 1
+
+    weight = torch.zeros(2, requires_grad=True)
+    weight.grad = torch.tensor([1.0, 2.0])
+    optimizer = optzero.Modular([weight], Late([n.HeavyBall(momentum=0.5)]), lr=1.0)
+    optimizer.step()
+    assert weight.tolist() == [0, 0]
+    optimizer.step()
+    assert weight.tolist() == [-1, -2]

@@ -193,7 +193,7 @@ class ClosureObjective(Objective):
             warn(
                 f"{param.name} has a sparse gradient, which optzero makes dense. So momentum and "
                 "weight decay move every row at every step, at the cost of the whole table. To "
-                "step only the rows that are present, use the preset sparse_adam, or LazyRows."
+                "move only the rows that are present, use the preset sparse_adam, or LazyRows."
             )
         return grad.to_dense()
 

@@ -52,7 +52,7 @@ class ProjectionStage(NodeStage):
         marker = child_fields(type(self.node))["modules"]
         with runtime.store.noting() as inner_slots:
             self._chain = self.bind_child("modules", marker, self.node.modules, self._images)
-        self._turns = type(self.node).turn is not Projection.turn
+        self._turns = type(self.node).turn_basis is not Projection.turn_basis
         self._carried = self._slots_to_carry(inner_slots) if self._turns else {}
         self._shows_grads = self.node.project_grad or self.node.project_params
         self._check_needs()
@@ -63,9 +63,7 @@ class ProjectionStage(NodeStage):
         if not running:
             return flow
         opened = [(unit, *self._open(unit, flow)) for unit in running]
-        states = [(unit, state) for unit, state, _ in opened]
-        if self._turns:
-            states = [(unit, state) for unit, state in states if self._node_for(unit).ready(state)]
+        states = [(u, state) for u, state, _ in opened if self._node_for(u).has_basis(state)]
         inside = [False] * len(self._images)
         for unit, state in states:
             inside[unit.images] = [True] * (unit.images.stop - unit.images.start)
@@ -82,9 +80,9 @@ class ProjectionStage(NodeStage):
         for unit, state, commit in opened:
             if self._turns:
                 own = self._node_for(unit)
-                asked(own, unit.subject, own.turn, state)
+                asked(own, unit.subject, own.turn_basis, state)
             commit()
-        if self._turns:
+        if len(states) < len(running):
             ready = {id(unit) for unit, _ in states}
             result = list(result)
             for unit in running:

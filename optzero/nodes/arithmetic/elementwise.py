@@ -3,7 +3,7 @@
 from typing import Annotated
 
 import torch
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, field_validator
 from torch import Tensor
 
 from optzero.authoring import (
@@ -25,6 +25,7 @@ from optzero.authoring import (
     register,
     suggest,
 )
+from optzero.nodes.arithmetic.ranges import not_below
 
 
 @register
@@ -116,20 +117,13 @@ class Rescale(Pointwise):
     """Maps the range of `u` linearly onto `[min, max]`. Equal entries all become `min`."""
 
     min: Real = Field(description="What the lowest entry becomes.")
-    max: Real = Field(description="What the highest entry becomes.")
+    max: Annotated[Real, not_below("min")] = Field(description="What the highest entry becomes.")
     tensorwise: bool = Field(False, description="Whether each tensor has a range of its own.")
     eps: Floor = Field(
         1e-8, description="Floor on the range's width, as a share of the largest magnitude."
     )
     traits = Trait.IGNORES_SCALE
     example = {"lr": 0.01, "chain": [{"Rescale": {"min": -1, "max": 1}}]}
-
-    @field_validator("max")
-    @classmethod
-    def _check_order(cls, high: float, info: ValidationInfo) -> float:
-        if high < info.data.get("min", high):
-            raise ValueError(f"{high:g} is below min, {info.data['min']:g}. Swap them.")
-        return high
 
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
         highest, minus_lowest = state.max(update, -update, tensorwise=self.tensorwise)

@@ -1,9 +1,10 @@
 """Nodes that give a tensor to start from: the update, the gradient, a constant, noise."""
 
 from functools import cached_property
+from typing import Annotated
 
 import torch
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field
 from torch import Tensor
 
 from optzero.authoring import (
@@ -25,6 +26,7 @@ from optzero.authoring import (
     Trait,
     register,
 )
+from optzero.nodes.arithmetic.ranges import not_below
 
 
 @register
@@ -121,16 +123,9 @@ class Uniform(PerTensor):
     """Noise that is uniform between `low` and `high`."""
 
     low: Real = Field(description="The lower end.")
-    high: Real = Field(description="The upper end.")
+    high: Annotated[Real, not_below("low")] = Field(description="The upper end.")
     traits = Trait.RANDOM | Trait.IGNORES_SCALE
     example = {"lr": 0.01, "chain": [{"Mul": [{"Uniform": {"low": 0.5, "high": 1.5}}]}]}
-
-    @field_validator("high")
-    @classmethod
-    def _check_order(cls, high: float, info: ValidationInfo) -> float:
-        if high < info.data.get("low", high):
-            raise ValueError(f"{high:g} is below low, {info.data['low']:g}. Swap them.")
-        return high
 
     def apply(self, update: Tensor, state: PerTensorState) -> Tensor:
         noise = update.new_empty(update.shape)

@@ -61,11 +61,11 @@ class Eigenbasis(KeepsBases, Projection):
     def up(self, tensors: list[Tensor], state: ProjectionState) -> list[Tensor]:
         return [out_of(sides("basis", state), _as_stack(tensors[0])).reshape(state.shapes[0])]
 
-    def ready(self, state: ProjectionState) -> bool:
+    def has_basis(self, state: ProjectionState) -> bool:
         """Whether there are bases for the chain to run in."""
         return state.step > 1
 
-    def turn(self, state: ProjectionState) -> None:
+    def turn_basis(self, state: ProjectionState) -> None:
         """Adds this step to the statistics, and renews the bases if that is due."""
         if not sides("basis", state):
             return

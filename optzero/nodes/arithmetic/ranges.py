@@ -1,0 +1,14 @@
+"""The check of two fields that are the ends of a range."""
+
+from pydantic import AfterValidator, ValidationInfo
+
+
+def not_below(lower: str) -> AfterValidator:
+    """Annotates the upper end. `lower` names the other, which must be declared first."""
+
+    def check(high: float, info: ValidationInfo) -> float:
+        if high < info.data.get(lower, high):
+            raise ValueError(f"{high:g} is below {lower}, {info.data[lower]:g}. Swap them.")
+        return high
+
+    return AfterValidator(check)
