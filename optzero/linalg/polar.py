@@ -25,6 +25,7 @@ _POLAR_EXPRESS = (
 _CONVERGENT = (1.875, -1.25, 0.375)
 _SAFETY = 1.01  # Keeps a singular value that rounding has pushed past its bound from diverging.
 _GRAM_ERROR = 0.01  # How far rounding in the Gram matrix may grow before it is formed anew.
+_SHORT_GAIN = 3.5  # In 16 bits: two of Muon's steps, which err little more together than singly.
 _BFLOAT16_SIDE = 128  # Below it, a CPU spends more on starting a product than bfloat16 saves.
 
 
@@ -63,8 +64,7 @@ def polar_by_iteration(stack: Tensor, quintics: Sequence[Quintic], dtype: torch.
     short, long = sorted(x.shape[1:])
     tall = x.shape[1] > short
     # A step on X costs two products with the long side; one on R, three more with the short.
-    oblong = 2 * long > 3 * short and dtype.itemsize >= 4
-    for run in _runs(quintics, (_GRAM_ERROR / torch.finfo(dtype).eps) ** 0.5 if oblong else 0):
+    for run in _runs(quintics, _max_gain(x) if 2 * long > 3 * short else 0):
         gram = symmetric_product(x.mT, x) if tall else symmetric_product(x, x.mT)
         total = step = _polynomial(gram, run[0])
         for quintic in run[1:]:
@@ -94,6 +94,13 @@ def _polynomial(gram: Tensor, quintic: Quintic) -> Tensor:
         result = symmetric_product(gram, gram).mul_(c).add_(gram, alpha=b)
     result.diagonal(dim1=1, dim2=2).add_(a)
     return result
+
+
+def _max_gain(x: Tensor) -> float:
+    """How far small singular values may grow before the Gram matrix is formed anew."""
+    if x.dtype.itemsize >= 4:
+        return float((_GRAM_ERROR / torch.finfo(x.dtype).eps) ** 0.5)
+    return _SHORT_GAIN if x.is_cpu else 0  # It takes more launches, which a CPU does not feel.
 
 
 def _runs(quintics: Sequence[Quintic], max_gain: float) -> Iterator[list[Quintic]]:

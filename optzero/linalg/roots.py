@@ -45,7 +45,7 @@ def finite(stack: Tensor) -> Tensor:
 
 def peak_scaled(stack: Tensor) -> Tensor:
     """Each matrix over its largest magnitude, so that sums of squares stay in range."""
-    peak = stack.abs().amax((1, 2), keepdim=True)
+    peak = stack.amax((1, 2), keepdim=True).maximum(stack.amin((1, 2), keepdim=True).neg_())
     return stack / peak.clamp_(min=torch.finfo(stack.dtype).tiny)
 
 

@@ -8,12 +8,15 @@ from torch import Tensor
 _PANEL_ROWS = 128
 # With a shorter inner side, mirroring an entry costs as much as computing it.
 _MIRROR_DEPTH = 512
+# In 16 bits each panel is copied and packed first, which only larger products repay.
+_SHORT_SIZE = 768
 
 
 def symmetric_product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for stacks of matrices, where the result is symmetric."""
     size = left.shape[1]
-    if size < 2 * _PANEL_ROWS or left.shape[2] < _MIRROR_DEPTH or not left.is_cpu:
+    least = _SHORT_SIZE if left.dtype.itemsize < 4 else 2 * _PANEL_ROWS
+    if size < least or left.shape[2] < _MIRROR_DEPTH or not left.is_cpu:
         return left.bmm(right)
     product = left.new_empty(len(left), size, size)
     for start, stop in _panels(size):

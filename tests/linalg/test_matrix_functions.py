@@ -70,3 +70,20 @@ def test_gram_form_is_stable_in_float32(steps, count, rank):
     exact = polar.polar_by_iteration(matrix[None].double(), steps(count), torch.float64)
     found = polar.polar_by_iteration(matrix[None], steps(count), torch.float32)
     assert torch.linalg.matrix_norm(found - exact, 2) < 0.05
+
+
+@pytest.mark.parametrize("steps", [polar.newton_schulz, polar.polar_express])
+@pytest.mark.parametrize("count", [5, 10])
+@pytest.mark.parametrize("decay", [0, 0.5, 1, 2, 4])
+def test_gram_form_in_bfloat16_errs_about_as_single_steps_do(steps, count, decay):
+    left, _, right = torch.linalg.svd(normal(1, 64, 256), full_matrices=False)
+    matrix = (left * torch.arange(1, 65) ** -float(decay)) @ right
+    exact = polar.polar_by_iteration(matrix, steps(count), torch.float64)
+    single = (matrix / matrix.norm()).bfloat16()
+    for a, b, c in steps(count):
+        gram = single @ single.mT
+        single = single.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), single, beta=a)
+    found = polar.polar_by_iteration(matrix, steps(count), torch.bfloat16)
+    assert torch.linalg.matrix_norm(found, 2) < 1.25
+    if count == 5:  # Muon's steps never settle, and further ones magnify any difference.
+        assert (found - exact).norm() < 1.25 * (single - exact).norm() + 0.03 * exact.norm()
