@@ -25,6 +25,7 @@ from optzero.engine.constraints.region import Interval, Region
 from optzero.engine.distributed import local
 from optzero.engine.monitor import Monitor
 from optzero.engine.run_info import RunInfo
+from optzero.engine.sparse import lazy_tables
 from optzero.engine.stages.owned import owned_in
 from optzero.engine.stages.stage import Runtime, Stage, runs_as
 from optzero.engine.state.dither import Dither
@@ -107,6 +108,7 @@ class Engine:
             nodes = (node for _, node in walk(blueprint.chain, solvers=False))
             return next((label(node) for node in nodes if node.has(trait)), None)
 
+        lazy = first(Trait.ROWS) and not (monitor or first(Trait.LOSS))
         self._info = ClosureInfo(
             params,
             data=[as_real(local(leaf).data) for leaf in self._leaves],
@@ -119,6 +121,7 @@ class Engine:
             replicas=self.runtime.replicas,
             constraints=None,
             doubts_lone_residual=not first(Trait.RESIDUALS),
+            tables=lazy_tables(self._chain, params) if lazy else set(),
         )
         search = top_search(blueprint.chain)
         self._by_orthants = search is not None and search.honours == "separable"

@@ -68,3 +68,43 @@ def test_an_absent_row_does_not_decay():
 def test_lazy_rows_refuses_a_node_that_mixes_rows():
     with pytest.raises(optzero.ConfigError, match="Orthogonalize is not pointwise"):
         optzero.nodes.LazyRows(["NAG", "Orthogonalize"])
+
+
+LAZY = {"LazyRows": ["Adam", "WeightDecay"]}
+ROUTES = {
+    "alone": ([LAZY], True),
+    "split": ([{"Split": {"match": {"min_ndim": 2}, "then": LAZY, "otherwise": "Lion"}}], True),
+    "with a ring": ([{"LazyRows": [{"Averaging": 2}]}, {"StepSize": 0.5}], True),
+    "with a norm": ([{"LazyRows": ["Adam", "Normalize", "WeightDecay"]}], False),
+    "decay outside": ([{"LazyRows": "Adam"}, "WeightDecay"], False),
+    "momentum ahead": (["EMA", LAZY], False),
+    "bounded": ([LAZY, {"Box": {"lower": -1}}], False),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_sparse_gradient_stays_sparse_and_gives_what_a_dense_one_does(route, dtype, monkeypatch):
+    chain, stays_sparse = ROUTES[route]
+    torch.manual_seed(0)
+    start, ends = torch.randn(600, 32).to(dtype), []
+    lookups = [[5, 9, 5, 0], [], [599, 9], [7]]
+    grads = [
+        torch.sparse_coo_tensor([rows], torch.randn(len(rows), 32), start.shape, dtype=dtype)
+        for rows in lookups
+    ]
+    grads[-1] *= 0  # As for padding.
+    dense, densified, to_dense = [grad.to_dense() for grad in grads], [], torch.Tensor.to_dense
+    monkeypatch.setattr(
+        torch.Tensor, "to_dense", lambda grad: densified.append(grad.is_sparse) or to_dense(grad)
+    )
+    for given in (dense, grads):
+        table, bias = start.clone().requires_grad_(), torch.zeros(3, requires_grad=True)
+        optimizer = optzero.build([bias, table], chain=chain, lr=0.01, weight_decay=0.1)
+        for table.grad in given:
+            bias.grad = torch.ones(3)
+            optimizer.step()
+        ends.append([table, bias, optimizer.state_dict()["state"]])
+    torch.testing.assert_close(ends[1], ends[0])
+    assert any(densified) != stays_sparse
+    assert not torch.equal(table, start)

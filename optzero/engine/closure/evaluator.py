@@ -51,6 +51,8 @@ class ClosureInfo:
     constraints: Constraints | None
     doubts_lone_residual: bool
     """Whether a result of one entry is still to draw a warning, as a loss that has kept an axis."""
+    tables: set[Param]
+    """The parameters whose sparse gradients need not be made dense."""
 
     def __post_init__(self) -> None:
         self.space = Space(self.params)
@@ -142,8 +144,13 @@ class Evaluator:
 
     def after(self, step: Tensor, active: Sequence[bool]) -> list[Tensor]:
         """The values, rounding included, that the parameters would have after `step`."""
-        values = [data.clone() for data in self.origin]
+        values = []
         for index, update in enumerate(self.info.space.unflatten(step)):
+            start = self.origin[index]
+            if active[index] and start.dtype == update.dtype:
+                values.append(start - update)
+                continue
+            values.append(start.clone())
             if active[index]:
                 subtract(values[index], update, self.info.rounding(index).copy())
         if self.info.constraints is not None:

@@ -181,7 +181,7 @@ class ClosureObjective(Objective):
         return grads if self._active is None else masked(grads, self._active)
 
     def _dense(self, param: Param, grad: Tensor | None) -> Tensor | None:
-        """A gradient made real and dense, with one warning. Refuses one of the wrong shape."""
+        """A gradient made real and, if need be, dense. Refuses one of the wrong shape."""
         if grad is None:
             return None
         grad = as_real(grad.to_dense()) if grad.is_complex() else grad
@@ -190,6 +190,9 @@ class ClosureObjective(Objective):
                 f"{param.name} has shape {param.shape}, and its gradient {tuple(grad.shape)}. "
                 "After changing a parameter's shape, set its grad to None and run backward again."
             )
+        by_rows = grad.is_sparse and grad.sparse_dim() == 1
+        if by_rows and param in self._info.tables and self._trials is None:
+            return _present_rows(grad)
         if grad.layout is not torch.strided and not self._evaluator.run_info.warned_of_sparsity:
             self._evaluator.run_info.warned_of_sparsity = True
             warn(
@@ -308,3 +311,14 @@ class ClosureObjective(Objective):
         if not self._evaluator.run_info.warned_of_differences:
             self._evaluator.run_info.warned_of_differences = True
             warn(f"Hessian products come from differences of gradients, because {reason}.")
+
+
+def _present_rows(grad: Tensor) -> Tensor:
+    """A sparse gradient with each row once, and none that is all zeros."""
+    grad = grad.coalesce()
+    rows = grad.values().flatten(1)
+    present = (rows.amax(1) != 0) | (rows.amin(1) != 0)
+    if present.all():
+        return grad
+    parts = grad.indices()[:, present], grad.values()[present], grad.shape
+    return torch.sparse_coo_tensor(*parts, is_coalesced=True, check_invariants=False)

@@ -59,6 +59,8 @@ class Block:
         self.kept = kept
         self.absent: Sequence[int] = ()
         """The places in a bucket of the parameters that sit this step out."""
+        self.copied = len(members) > 1
+        """Whether its inputs are copies, which must be used before the next block's are made."""
         self.dtype, self.device = params[0].dtype, params[0].device
         self.sizes = [param.size for param in params]
         self.size = sum(self.sizes)
@@ -88,7 +90,9 @@ class Block:
                     f"{self.params[0].name} is on {self.device}, and its {name} on {parts.device}. "
                     "After moving a parameter, set its grad to None and run backward again."
                 )
-            flat: Tensor = parts.contiguous().view(-1)
+            if not parts.is_contiguous():
+                parts, self.copied = parts.contiguous(), True
+            flat: Tensor = parts.view(-1)
             return flat
         if self.absent:
             like = next(part for part in parts if part is not None)
@@ -105,7 +109,7 @@ class Block:
         """Copies updated parameters back from the result of `gather`, unless that was a view."""
         parts = self._pick(params)
         if len(self.members) == 1:
-            if not parts.is_contiguous():
+            if self.copied and not parts.is_contiguous():
                 parts.copy_(flat.view(parts.shape))
             return
         views = self._buckets["param"].views
@@ -198,7 +202,7 @@ class Block:
             filled[node][name] = shared.before.to(self.device, self.dtype, copy=True)
         return filled
 
-    def keep_scalars(self, slots: Slots) -> None:
+    def keep(self, slots: Slots) -> None:
         """Stores the copies of `with_scalars`, once the last pass has updated them."""
         for (node, name), stored in self.kept.scalars.items():
             value = slots[node][name]

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from optzero.core.node import Node
+from optzero.core.space import Tensors
 from optzero.engine.fused import inductor
 from optzero.engine.fused.blocks import Block, Slots
 from optzero.engine.fused.launches import Launcher
 from optzero.engine.fused.passes import SHIFT, FusedNode, Measure, Pause, Tile
+from optzero.engine.fused.rows import Rows
 from optzero.engine.fused.scalars import TensorsAsNumbers
 from optzero.engine.state.codes import BLOCK
 from optzero.engine.torch_compat import copy_all
@@ -97,10 +99,16 @@ class Job:
                         results.append(tile.measure(program.fused, lengths, present))
         return results
 
+    def on_rows(self, updates: Tensors) -> "Job":
+        """This job; or if its update is sparse, one for the rows which that has."""
+        update = updates[self.block.members[0]]
+        if update is None or not update.is_sparse:
+            return self
+        return Job(self._program, Rows(self.block, update), self._cohort)
+
     def finish(self) -> None:
         """Completes the state, once the last pass has run."""
-        if self.block.has_scalars:
-            self.block.keep_scalars(self._slots)
+        self.block.keep(self._slots)
         if self._before and self._before[0]:
             copy_all(*self._before)
 

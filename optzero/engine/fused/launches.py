@@ -11,48 +11,48 @@ WIDTH = 16
 """The tiles that one launch takes. Compiling takes longer with each, and arguments are limited."""
 
 
-class Launcher:
-    """Runs each tile at once. Small tensors should have been copied into buckets."""
-
-    width = 1
-
-    def launch(
-        self, kernel: Kernel, numbers: Arguments, tensors: Sequence[Tensor], results: list[Tensor]
-    ) -> None:
-        """Runs a kernel on a tile by the next `flush`, and adds what it returns to `results`."""
-        results += kernel.run(numbers.tensor, *tensors)
-
-    def flush(self) -> None:
-        """Launches whatever is waiting."""
-
-
 class _Waiting(NamedTuple):
     numbers: Arguments
     tensors: Sequence[Tensor]
     results: list[Tensor]
 
 
-class ManyAtOnce(Launcher):
-    """Collects tiles until it has a launch's worth. Each has its own numbers, so any can share."""
+class Launcher:
+    """Launches a kernel for each tile. Small tensors should have been copied into buckets.
+
+    They are made back to back: each empties a CPU's caches, which slows any Python after it.
+    """
+
+    width = 1
 
     def __init__(self) -> None:
-        self.width = WIDTH
         self._waiting: dict[Kernel, list[_Waiting]] = {}
 
     def launch(
         self, kernel: Kernel, numbers: Arguments, tensors: Sequence[Tensor], results: list[Tensor]
     ) -> None:
-        waiting = self._waiting.setdefault(kernel, [])
-        waiting.append(_Waiting(numbers, tensors, results))
-        if len(waiting) == self.width:
-            self._run(kernel)
+        """Runs a kernel on a tile by the next `flush`, and adds what it returns to `results`."""
+        self._waiting.setdefault(kernel, []).append(_Waiting(numbers, tensors, results))
 
     def flush(self) -> None:
-        for kernel in list(self._waiting):
-            self._run(kernel)
+        while self._waiting:
+            kernel = next(iter(self._waiting))
+            tiles = self._waiting.pop(kernel)
+            for start in range(0, len(tiles), self.width):
+                self._run(kernel, tiles[start : start + self.width])
 
-    def _run(self, kernel: Kernel) -> None:
-        tiles = self._waiting.pop(kernel)
+    def _run(self, kernel: Kernel, tiles: Sequence[_Waiting]) -> None:
+        tiles[0].results.extend(kernel.run(tiles[0].numbers.tensor, *tiles[0].tensors))
+
+
+class ManyAtOnce(Launcher):
+    """Launches one kernel for many tiles. Each has its own numbers, so any can share."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.width = WIDTH
+
+    def _run(self, kernel: Kernel, tiles: Sequence[_Waiting]) -> None:
         spare, first = self.width - len(tiles), tiles[0].numbers
         rows = [tile.numbers.values for tile in tiles] + [first.values] * spare
         tensors = [tensor for tile in tiles for tensor in tile.tensors]

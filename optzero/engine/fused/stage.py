@@ -62,6 +62,9 @@ class FusedStage(Stage):
         self._slots = [[self._claim(site, param) for site in self.sites] for param in params]
         self.reads, self._pauses = self._needs()
         self.measures = [pause for pause in self._pauses if isinstance(pause, Measure)]
+        self.has_scalars = any(
+            slot.shape == () and not slot.host for own in self._slots[0] for slot in own.values()
+        )
         self._tensorwise = any(measure.tensorwise for measure in self.measures)
         self._has_empty_shards = any(param.has_empty_shards for param in params)
         self._launcher = Launcher() if runtime.buckets else ManyAtOnce()
@@ -76,7 +79,8 @@ class FusedStage(Stage):
         sources = self._sources(flow)
         loss = flow.objective.loss if "loss" in self.reads else None
         settings, some = self.runtime.hyperparameters, None if all(active) else active
-        jobs = [job for batch in layout.batches for job in batch.begin(settings, some)]
+        begun = [job for batch in layout.batches for job in batch.begin(settings, some)]
+        jobs = [job.on_rows(sources["update"]) for job in begun]
         for shared in layout.shared.values():
             shared.before.copy_(shared.stored)
         totals: list[list[Tensor]] = [[] for _ in jobs]
@@ -94,7 +98,7 @@ class FusedStage(Stage):
             if not self.final:
                 for index, output in zip(block.members, block.shaped(streams["out"]), strict=True):
                     outputs[index] = output if active[index] else None
-            if self.runtime.buckets:  # The next bucket takes over the same buffers.
+            if block.copied and self.runtime.buckets:
                 self._complete(running, flow)
         self._complete(running, flow)
         if self._has_empty_shards:
@@ -122,6 +126,8 @@ class FusedStage(Stage):
             results.append(
                 found if block.size or isinstance(pause, str) else [nothing(pause, block)]
             )
+            if block.copied and self.runtime.buckets:
+                self._launcher.flush()
         self._launcher.flush()
         if isinstance(pause, Measure):
             for known, total in zip(totals, combine(pause, blocks, results), strict=True):

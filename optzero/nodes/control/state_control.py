@@ -71,8 +71,8 @@ class LazyRows(Container):
 
     A row whose input is all zeros, as are those that a sparse gradient lacks, does not move, and
     its state rests. Around Adam this is `torch.optim.SparseAdam`. A row is one index of the first
-    axis, and a vector is never at rest. Step counts and norms are those of the whole table, and so
-    is the cost of a step.
+    axis, and a vector is never at rest. Step counts and norms are those of the whole table. Unless
+    the chain has a norm or other nodes move every row, a sparse gradient costs only its own rows.
     """
 
     modules: Branch = Field(description="The chain, of pointwise nodes.")
@@ -107,7 +107,7 @@ class LazyRows(Container):
 
 
 def _absent_rows(update: Tensor | None) -> Tensor | None:
-    """A mask, true in each row of zeros, that broadcasts to the update. None if it has no rows."""
-    if update is None or update.ndim < 2:
+    """A mask, true in each row of zeros, that broadcasts to the update. None if none is needed."""
+    if update is None or update.ndim < 2 or update.is_sparse:
         return None
     return update.flatten(1).eq(0).all(1).view(len(update), *[1] * (update.ndim - 1))

@@ -97,4 +97,5 @@ class SophiaH(UsesHessian, WholeVector):
             state.diagonal.lerp_(total / self.n_samples, 1 - self.beta2)
 
     def apply(self, update: Tensor, state: WholeVectorState) -> Tensor:
-        return (state.mean / (state.diagonal * self.gamma).clamp_(min=self.eps)).clamp_(-1, 1)
+        divisor = (state.diagonal * self.gamma).clamp_(min=self.eps)
+        return torch.div(state.mean, divisor, out=divisor).clamp_(-1, 1)

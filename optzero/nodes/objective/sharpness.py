@@ -38,7 +38,7 @@ class SAM(Reshaping):
     example = {"lr": 0.01, "chain": ["SAM", "Adam"]}
 
     def apply(self, objective: Objective, state: WholeVectorState) -> Objective:
-        return objective.with_gradient(lambda at: at.moved(-self._ascent(at, state)).gradient)
+        return objective.with_gradient(lambda at: at.moved(self._ascent(at, state).neg_()).gradient)
 
     def _ascent(self, at: Objective, state: WholeVectorState) -> Tensor:
         return self._on_sphere(at.gradient, state)
