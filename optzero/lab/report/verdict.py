@@ -91,6 +91,19 @@ class Verdict:
         record = self.winner.record if self.winner and self.winner.curve else None
         return replace(self.ranking, metric=record.metric) if record else None
 
+    def dropped(self) -> list[str]:
+        """A sentence on each finalist that left the last stage early."""
+        repeats = defaultdict(list)
+        for trial in self.trials:
+            if trial.repeats not in (None, *self.tuning.finalists) and trial.status != "unfinished":
+                repeats[trial.repeats].append(trial)
+        said = []
+        for runs in repeats.values() if self.rounds else ():
+            scores = (run.status if run.score is None else f"{run.score:.4g}" for run in runs)
+            seeds = f"{len(runs)} seed{'s' * (len(runs) > 1)}"
+            said.append(f"Dropped after {seeds}: {runs[0].name} ({', '.join(scores)}).")
+        return said
+
     def sentences(self) -> list[str]:
         """The answer, the most important first."""
         said = list(self._answer())
@@ -111,7 +124,7 @@ class Verdict:
         best = next((t for t in (self.winner, *finished) if t and t.settings), None)
         if best is None:
             return []
-        bests = {trial.contestant: trial for trial in reversed(finished) if trial.stage != "refine"}
+        bests = {t.contestant: t for t in reversed(finished) if t.settings and t.stage != "refine"}
         rows = [("optimizer", best.contestant, f"{len(bests)} of them", _spread([*bests.values()]))]
         family = [trial for trial in self.searched if trial.contestant == best.contestant]
         for name in dict.fromkeys(name for trial in family for name in trial.settings):
@@ -132,9 +145,10 @@ class Verdict:
         ]
 
     def mattered_note(self) -> str:
-        spreads = [s for e in self.ranking.entries if (s := e.spread(self.metric))]
+        best = self.ranking.winner
+        spread = best.spread(self.metric) if best else None
         noise = (
-            f" Another seed alone moves it by about {_rounded(min(spreads), 2)}." if spreads else ""
+            f" Another seed moves the winner's by about {_rounded(spread, 2)}." if spread else ""
         )
         return (
             f"An effect is the widest gap in {self.metric} between finished runs that differ in "

@@ -50,12 +50,12 @@ def _add_clipping(config: Config, max_norm: float) -> Config:
 
 
 def _add_mask(config: Config, _: float) -> Config:
-    """Puts the mask after the direction, and so ahead of the decay and `lr` that end a chain."""
+    """Puts the mask after the direction, and so ahead of the decay and the rates that follow."""
     chain, entries = _chain(config), config["chain"]
     if any(type(node).__name__ == "Cautious" for _, node in walk(chain)):
         raise ConfigError("The chain has a mask.")
-    at = len(entries)
-    while at > 1 and any(chain[at - 1].has(trait) for trait in (Trait.DECAYS, Trait.USES_LR)):
+    at, closing = len(entries), (Trait.DECAYS, Trait.USES_LR, Trait.SCALES)
+    while at > 1 and any(map(chain[at - 1].has, closing)):
         at -= 1
     return config | {"chain": [*entries[:at], {"Cautious": {"normalize": True}}, *entries[at:]]}
 
@@ -72,11 +72,12 @@ def _chain(config: Config) -> Chain:
 
 
 EDITS = {
-    "warmup": Edit(_warmup_start, _add_warmup, whole=True),
-    "cautious": Edit(lambda _: (1, None), _add_mask),
     "embedding_lr_scale": Edit(
         lambda facts: (3, SearchRange(0.1, 30, log=True)) if facts.embeddings else None,
         _scale_embeddings,
     ),
+    "warmup": Edit(_warmup_start, _add_warmup, whole=True),
     "clip": Edit(_clip_start, _add_clipping),
+    "cautious": Edit(lambda _: (1, None), _add_mask),
 }
+"""In the order in which they are tried. A small budget reaches only the first few."""
