@@ -25,7 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 import optzero
 from optzero.authoring import PerTensor
 from scripts.benchmarks.ledger import Ledger
-from tests.engine.ranks import mesh, spawn, weights
+from tests.engine.ranks import mesh, spawn, weights, whole
 from tests.factory import mixture
 
 pytestmark = [
@@ -194,6 +194,14 @@ def with_another_state_dtype(model, first, then):
     return train(model, other, range(3, 5))
 
 
+def with_codes_taken_off_their_owners(model):
+    """A monitor moves NAG from the owners to the shards, which cut its blocks of codes."""
+    optimizer = optzero.build(model, NARROW["int8_on_owners"])
+    train(model, optimizer, range(2))
+    optimizer.monitor()
+    return whole(optimizer.node("NAG").velocity[model[2].weight]).float()
+
+
 def with_a_nan_on_one_rank():
     model = sharded()
     optimizer = optzero.build(model, SHARDABLE["guarded"])
@@ -222,9 +230,9 @@ def handled_by_a_host(model, name, folder=None):
     train(model, optimizer, [3])
     if folder:
         dcp.async_save(optimizer.state_dict(), checkpoint_id=folder / f"async {name}").result()
-        whole = StateDictOptions(full_state_dict=True)
-        state = get_optimizer_state_dict(model, optimizer, options=whole)
-        set_optimizer_state_dict(model, optimizer, state, options=whole)
+        full = StateDictOptions(full_state_dict=True)
+        state = get_optimizer_state_dict(model, optimizer, options=full)
+        set_optimizer_state_dict(model, optimizer, state, options=full)
     optimizer.eval()
     evaluated = weights(model)
     optimizer.train()
@@ -324,6 +332,7 @@ def on_two(folder):
     offload = {"offload_policy": CPUOffloadPolicy(pin_memory=False)}
     return found | {
         "offloaded": lambda: run(sharded(**offload), SHARDABLE["soap_muon"]),
+        "off owners": lambda: with_codes_taken_off_their_owners(sharded(wide("int8"))),
         "zero": int8_under_zero,
         "nan": with_a_nan_on_one_rank,
         "few": lambda: with_few_gradients(sharded(uneven_bucket())),
@@ -444,6 +453,10 @@ def test_codes_that_were_read_as_floats_are_refused(two, folder):
 @pytest.mark.parametrize("pair", [("float32", "int8"), ("int8", "float32")], ids="-".join)
 def test_state_on_its_owners_changes_dtype(two, pair):
     assert torch.equal(two[pair][0], with_another_state_dtype(wide("int8"), *pair))
+
+
+def test_codes_whose_blocks_span_ranks_are_decoded_whole(two):
+    assert torch.equal(two["off owners"][1], with_codes_taken_off_their_owners(wide("int8")))
 
 
 @pytest.mark.parametrize("name", ["soap_muon", "galore", "averaged_on_owners"])

@@ -36,28 +36,9 @@ CONFIGS |= {
     for when in ("uphill", "loss_rises")
 }
 # Four ranks are dear. Each kind of stage, and each row of the manual's table, is among these.
-ON_A_GRID = [
-    "adamw",
-    "muon",
-    "soap",
-    "lamb",
-    "soap_muon",
-    "GaLore",
-    "PSGDKron",
-    "Prodigy",
-    "MulByLoss",
-    "SAM",
-]
-ON_A_GRID += [
-    "BarzilaiBorwein",
-    "SkipNonFinite",
-    "uphill",
-    "LazyRows",
-    "Hyperball",
-    "Box",
-    "LBFGS",
-    "GaussNewton",
-]
+ON_A_GRID = ["adamw", "muon", "soap", "lamb", "soap_muon", "GaLore", "PSGDKron", "Prodigy", "SAM"]
+ON_A_GRID += ["MulByLoss", "BarzilaiBorwein", "SkipNonFinite", "uphill", "LazyRows", "Hyperball"]
+ON_A_GRID += ["Box", "LBFGS", "GaussNewton"]
 PAGE = (Path(__file__).parents[2] / "docs/distributed.md").read_text(encoding="utf-8")
 COLUMNS = {"ddp": 0, "fsdp2": 1, "hsdp": 1, "tp": 2, "zero": 3, "fsdp1": 4, "deepspeed": 4}
 

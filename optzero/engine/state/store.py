@@ -279,5 +279,7 @@ def _misfit(found: object, shape: tuple[int, ...]) -> str:
 def _decode(entries: dict[str, Any], key: str) -> None:
     """Turns a slot that was kept in 8 bits into floats."""
     if (scales := entries.pop(key + codes.SCALE, None)) is not None and key in entries:
+        if scales.ndim == 1:  # Its blocks do not end where its rows do, so may span two ranks.
+            entries[key], scales = unsharded(entries[key]), unsharded(scales)
         values, sharding = codes.read(local(entries[key]), local(scales)), sharding_of(entries[key])
         entries[key] = sharding.wrap(values, entries[key].shape) if sharding else values
