@@ -101,9 +101,13 @@ def network():
 
 
 def wide(name):
-    """Some rows fill blocks of 8-bit codes, and some do not."""
+    """Some rows fill blocks of 8-bit codes, and some do not.
+
+    No two shapes are equal: a stack's state is rounded with one run of noise, and owners stack
+    otherwise than one process does.
+    """
     torch.manual_seed(0)
-    layers = [nn.Linear(3, 64), nn.Linear(64, 5), nn.Linear(5, 64), nn.Linear(64, 1)]
+    layers = [nn.Linear(3, 64), nn.Linear(64, 5), nn.Linear(5, 128), nn.Linear(128, 1)]
     return nn.Sequential(*layers).to(torch.bfloat16 if "stochastic" in name else torch.float32)
 
 

@@ -35,6 +35,9 @@ CONFIGS |= {
     when: {"lr": 0.5, "chain": [{"Restart": {"modules": "HeavyBall", "when": when}}]}
     for when in ("uphill", "loss_rises")
 }
+# Its third derivatives take a collective for each pair of variables, so it gets only a few.
+THIRD_ORDER = {"match": {"name": "4.*"}, "then": CONFIGS["NewtonNewton"]["chain"]}
+CONFIGS["NewtonNewton"] = {"lr": 0.1, "chain": [{"Split": THIRD_ORDER}]}
 # Four ranks are dear. Each kind of stage, and each row of the manual's table, is among these.
 ON_A_GRID = ["adamw", "muon", "soap", "lamb", "soap_muon", "GaLore", "PSGDKron", "Prodigy", "SAM"]
 ON_A_GRID += ["MulByLoss", "BarzilaiBorwein", "SkipNonFinite", "uphill", "LazyRows", "Hyperball"]
