@@ -7,20 +7,26 @@ import optzero
 import optzero.authoring
 import optzero.lightning
 from optzero.lab.training.settings import Settings
+from optzero.lab.tuning.options import Options
 
 KEPT = Path(__file__).with_name("public_names.txt")
 
 
 def offered():
     """For each public thing, its members, arguments or fields."""
-    found = {"presets": optzero.presets, "run": Settings.model_fields}
+    found = {
+        "presets": optzero.presets,
+        "run": Settings.model_fields,
+        "sweeper": Options.model_fields,
+    }
     for module in (optzero, optzero.authoring, optzero.testing, optzero.lightning, optzero.linalg):
         found[module.__name__] = module.__all__
     for kind in (optzero.Modular, optzero.Spec, optzero.authoring.State):
         found[kind.__name__] = [name for name in vars(kind) if not name.startswith("_")]
     for kind in (optzero.authoring.Trait, optzero.authoring.Stop):
         found[kind.__name__] = [name for name in kind.__members__ if not name.startswith("_")]
-    for function in (optzero.build, optzero.minimize, optzero.register, optzero.Optimizer):
+    builders = (optzero.build, optzero.minimize, optzero.register, optzero.Optimizer)
+    for function in (*builders, optzero.record, optzero.lightning.RecordRun):
         found[function.__name__] = inspect.signature(function).parameters
     for name, node in optzero.registry.items():
         if node.__module__.startswith("optzero."):

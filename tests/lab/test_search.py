@@ -162,6 +162,7 @@ def test_a_time_is_kept_to_within_a_run(seconds):
 def test_a_contestant_that_always_crashes_costs_two_runs():
     search = play(lambda t: None if t.contestant == "lion" else bowl(t), (None, 20))
     assert sum(trial.contestant == "lion" for trial in search.trials) == 2
+    assert search.caveats() == ["The app failed in every run of lion."]
 
 
 def test_fields_and_edits_that_help_are_found():

@@ -64,7 +64,8 @@ def test_a_search_ends_in_an_answer_that_can_be_pasted(app, metrics, capsys):
     assert (metrics("again")["history"][-1]["value"], metrics("again")["optimizer"]["lr"]) == (0, 1)
 
     assert report.main(["out", "--best", "--out", "elsewhere"]) == 0
-    assert "by best validation value" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "by best validation value" in said and "Most of the tuner's runs had one seed" in said
 
 
 def test_if_nothing_beats_the_apps_own_it_says_so(app):
@@ -176,6 +177,7 @@ def test_the_apps_own_chains_can_enter(app):
         ([budget(9), "hydra.sweeper.search=[Adam.beta1]"], "nothing matches Adam.beta1"),
         ([budget(9), "hydra.sweeper.seed_key=sede"], "Did you mean seed?"),
         ([budget(9), "hydra.sweeper.direction=max"], "'minimize' or 'maximize'"),
+        ([budget(9), "hydra.sweep.dir=/dev/null/out"], "cannot be written: Not a directory"),
         ([budget(9), "steps=5,10"], "give this key one value"),
     ],
 )

@@ -56,6 +56,10 @@ def survey(root: Path) -> Survey:
     for origin in tuned:
         try:
             found.runs += _trials(root, origin)
+            found.remarks.append(
+                "Most of the tuner's runs had one seed, which flatters the best of them. For the "
+                f"winner on fresh seeds, give `optzero report {root / origin}` no other option."
+            )
         except ConfigError as error:
             found.remarks.append(f"The search in {root / origin} is left out: {error}")
     for path in sorted(root.rglob(METRICS), key=lambda path: (len(str(path)), path)):

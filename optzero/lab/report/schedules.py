@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from contextlib import suppress
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -43,8 +44,9 @@ def schedules(ranking: Ranking) -> Figure:
     figure = Figure((WIDTH, 2.0 * rows + 0.2 * len(lines)), layout="constrained")
     for place, (name, drawn) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(rows, min(3, len(panels)), place, xlabel="steps")
-        axes.set_ylabel(name, parse_math=False)
-        for course, colour in drawn:
-            axes.plot(course.steps, course.values, color=colour)
+        axes.set_title(name, parse_math=False, fontsize="medium")
+        # Each line is thinner than the one beneath it, so that equal schedules all show.
+        for (course, colour), width in zip(drawn, np.linspace(2.6, 1, len(drawn)), strict=True):
+            axes.plot(course.steps, course.values, color=colour, linewidth=width)
     legend(figure, lines, labels, 1)
     return figure

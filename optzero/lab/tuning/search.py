@@ -78,13 +78,21 @@ class Search:
         return max(statistics.fmean(costs or [0]), 1e-9)
 
     def caveats(self) -> list[str]:
-        """What the budget left undone in the first stage."""
-        untried = [b.contestant.name for b in self._brackets() if not b.scores]
-        unclosed = [b.contestant.name for b in self._brackets() if b.scores and b.wanted()]
+        """What the first stage left undone."""
+        brackets = self._brackets()
+        found = {
+            "The budget ran out before any run of": [b for b in brackets if not b.scores],
+            "The budget ran out before the best lr was found for": [
+                b for b in brackets if b.scores and b.wanted()
+            ],
+            "The app failed in every run of": [
+                b for b in brackets if 0 < b.crashes == len(b.scores)
+            ],
+        }
         return [
-            f"The budget ran out before {what} {', '.join(names)}."
-            for what, names in (("any run of", untried), ("the best lr was found for", unclosed))
-            if names
+            f"{words} {', '.join(b.contestant.name for b in named)}."
+            for words, named in found.items()
+            if named
         ]
 
     def _count_left(self) -> float:
