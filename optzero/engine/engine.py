@@ -11,7 +11,7 @@ from optzero.core.blueprint import Blueprint
 from optzero.core.constraints import top_search
 from optzero.core.errors import ConfigError
 from optzero.core.flow import Flow
-from optzero.core.kinds import Container, Pointwise, sees_all_parameters
+from optzero.core.kinds import Container, Pointwise, Reshaping, WholeVector, sees_all_parameters
 from optzero.core.node import Chain, Trait, label, walk
 from optzero.core.objective import Objective, Trials
 from optzero.core.slots import Slot, zeros
@@ -22,9 +22,10 @@ from optzero.engine.closure.evaluator import ClosureInfo, Evaluator
 from optzero.engine.closure.objective import ClosureObjective
 from optzero.engine.constraints.orthant import Orthant
 from optzero.engine.constraints.region import Interval, Region
-from optzero.engine.distributed import Ranks, local, replica_groups
+from optzero.engine.distributed import local
 from optzero.engine.monitor import Monitor
 from optzero.engine.run_info import RunInfo
+from optzero.engine.stages.owned import owned_in
 from optzero.engine.stages.stage import Runtime, Stage, runs_as
 from optzero.engine.state.dither import Dither
 from optzero.engine.state.hyperparameters import Hyperparameters
@@ -70,7 +71,6 @@ class Engine:
         self._run_info = run_info
         self._trials = Trials()
         self._ahead: ClosureObjective | None = None
-        self._found_replicas = False
         size = sum(leaf.numel() for leaf in self._leaves)
         worth_it = size >= COMPILE_FROM or not blueprint.buckets
         compiled = worth_it if blueprint.compile == "auto" else blueprint.compile
@@ -83,7 +83,7 @@ class Engine:
             store,
             hyperparameters,
             run_info,
-            Ranks(),
+            run_info.replicas.of(self._leaves),
             BoundChain,
             blueprint.seed,
             compiled and not monitor,
@@ -95,6 +95,7 @@ class Engine:
                 store.reserve(param, ROUNDING, zeros)
         self._chain = BoundChain(self.runtime, blueprint.chain, params, final=True)
         self.stages = self._chain.by_path()
+        self._owned = list(owned_in(self._chain))
         if any(leaf.is_complex() for leaf in self._leaves):
             _refuse_complex(blueprint.chain, params, self.stages)
         stateful = {owner for owner, _ in store.reserved}
@@ -166,14 +167,6 @@ class Engine:
                 "computes and returns the loss. GradScaler cannot pass one on, so with mixed "
                 "precision use bfloat16."
             )
-        if not self._found_replicas:  # Only now, since DDP may wrap the model after the build.
-            self._found_replicas = True
-            shardings = {param.sharding for param in self.params if param.sharding}
-            meshes = {sharding.mesh for sharding in shardings}
-            if not meshes:
-                info.replicas.join(replica_groups(self._leaves))
-            elif len(meshes) == 1:
-                info.replicas.join(shardings.pop().process_groups())
         if info.constraints is not None and (info.probes or self._run_info.repeatable):
             self.region.refresh()
             if begun is None:  # The closure is never called outside the bounds.
@@ -205,6 +198,7 @@ class Engine:
         if runtime.monitor:
             runtime.monitor.begin(self.params, None if self._info.estimates else point.grads)
         try:
+            self._collect()
             if self._info.constraints is None:
                 self._chain(Flow(point))
             else:
@@ -231,6 +225,8 @@ class Engine:
 
     def set_mode(self, training: bool) -> None:
         """Moves the parameters to their values for training, or to those for evaluation."""
+        self._collect()
+        self.store.watch()
         offsets = self._chain.to_evaluation()
         for index, offset in enumerate(offsets):
             if offset is not None:
@@ -239,6 +235,16 @@ class Engine:
                 subtract(self._info.data[index], update, Rounding(self._rounding(index).error))
         self._tell_autograd([offset is not None for offset in offsets])
 
+    def spread(self, state: Saved) -> None:
+        """Shards the state that single ranks own, until the next step. All ranks must call this."""
+        for stage in self._owned:
+            stage.spread(state)
+        self.store.watch()
+
+    def _collect(self) -> None:
+        for stage in self._owned:
+            stage.collect()
+
     def resting(self) -> Flow:
         """A flow at the present parameters, outside any step."""
         return Flow(ClosureObjective(Evaluator(self._info, self._run_info, None), None))
@@ -246,7 +252,7 @@ class Engine:
     def assign(self, params: Sequence[Param], values: Sequence[Tensor]) -> None:
         """Overwrites some parameters, and clears their rounding errors."""
         for param, value in zip(params, values, strict=True):
-            param.owner.copy_(value)
+            local(param.owner).copy_(value)
             if (id(param.owner), ROUNDING) in self.store.reserved:
                 self.store.get(param, ROUNDING).zero_()
 
@@ -287,8 +293,9 @@ def _refuse_complex(chain: Chain, params: Sequence[Param], stages: Mapping[str, 
 
 
 def _refuse_whole_vectors(chain: Chain) -> None:
-    names = [label(node) for _, node in walk(chain, solvers=False) if sees_all_parameters(node)]
-    if names:
+    nodes = [node for _, node in walk(chain, solvers=False) if sees_all_parameters(node)]
+    by_sums = [n for n in nodes if isinstance(n, WholeVector | Reshaping) and n.has(Trait.SUMS)]
+    if names := [label(node) for node in nodes if node not in by_sums]:
         raise ConfigError(
             f"{', '.join(names)} must see all parameters as one vector, so cannot run on sharded "
             "ones (FSDP). Use DistributedDataParallel, or pointwise and per-tensor nodes."

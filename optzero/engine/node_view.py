@@ -1,5 +1,6 @@
 """The object that `optimizer.node(label)` returns."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor
 
 from optzero.core.errors import suggest
+from optzero.core.kinds import shares_a_slot
 from optzero.core.node import label, walk
+from optzero.engine.distributed import sharding_of
 from optzero.engine.engine import Engine
 from optzero.engine.stages.whole_vector import VectorStage
 from optzero.engine.state.codes import SCALE
@@ -21,7 +24,8 @@ class NodeView:
     """A read-only view of one node: each slot is an attribute, and each `@action` a method.
 
     A slot that all parameters share is a number or a copy of its tensor. Any other is a dict by
-    parameter.
+    parameter; or one vector, if the node couples the parameters and they are not sharded.
+    Between steps the dict lacks the sharded ones that another rank owns.
     """
 
     def __init__(self, engine: Callable[[], Engine], name: str) -> None:
@@ -44,18 +48,25 @@ class NodeView:
         if getattr(getattr(type(self._site.node), name, None), "is_action", False):
             return partial(self._act, name)
         store, wanted = self._engine().store, self._site.key(name)
-        values = {}
+        values, elsewhere = {}, False
         for (_, key), (param, slot) in store.reserved.items():
             if key == param.prefix + wanted:
                 tensor = store.state[param.owner][key]
+                if not tensor.numel() and (slot.host or math.prod(slot.shape or param.whole_shape)):
+                    elsewhere = True
+                    continue
                 if key + SCALE in store.state[param.owner]:
                     tensor = store.opened(Reserved(param, key, slot))[0]
                 is_number = slot.host or slot.shared
                 values[param.owner] = store.number(param, wanted) if is_number else tensor.clone()
                 if key.startswith(SHARED):
                     return values[param.owner]
-        if not values:
+        if not (values or elsewhere):
             raise AttributeError(f"{label(self._site.node)} has no slot or action called {name}.")
+        if shares_a_slot(self._site.node) and not any(map(sharding_of, values)):
+            first = next(iter(values.values()))
+            is_number = not isinstance(first, Tensor)
+            return first if is_number else torch.cat([part.flatten() for part in values.values()])
         return values
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -55,7 +55,9 @@ class Handover:
             owner, path = param.owner, path_of(key, labels)
             if owner in excused and not key.startswith(SHARED) and why == MISSING:
                 continue
-            if (key == ROUNDING and owner not in rounded) or (key == PRESENT and rebuilt):
+            if key == ROUNDING and owner not in rounded:
+                continue
+            if key == PRESENT and (rebuilt or owner in self.offered):
                 continue
             if not (rebuilt and path and why == MISSING) or node_at(id(owner), key) in resumed:
                 raise refusal(

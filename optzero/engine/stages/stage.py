@@ -76,13 +76,10 @@ class Stage:
         """What to subtract from the parameters to evaluate them."""
         return [None] * len(self.params)
 
-    def reserve(
-        self, site: Site, param: Param, counted: bool = True, whole: bool = False
-    ) -> dict[str, Slot]:
+    def reserve(self, site: Site, param: Param, counted: bool = True) -> dict[str, Slot]:
         """Reserves a node's state for one parameter in the store, and gives the slots.
 
-        `counted` adds a step count. With `whole`, every rank keeps the state of the whole
-        parameter.
+        `counted` adds a step count.
         """
         node = self.runtime.hyperparameters.node(site, param.groups)
         slots = dict(asked(node, param, node.declare, param.whole_shape))
@@ -94,11 +91,11 @@ class Stage:
         if counted or any(slot.length for slot in slots.values()):
             slots["step"] = STEP
         for name, slot in buffers(slots):
-            self._keep(param, site.key(name), slot, whole)
+            self._keep(param, site.key(name), slot)
         return slots
 
-    def _keep(self, param: Param, key: str, slot: Slot, whole: bool) -> None:
-        self.runtime.store.reserve(param, key, slot, whole)
+    def _keep(self, param: Param, key: str, slot: Slot) -> None:
+        self.runtime.store.reserve(param, key, slot)
 
     def numbers(self, site: Site, params: Sequence[Param], slots: Mapping[str, Slot]) -> Numbers:
         """The node's slots that are kept on the host, for parameters that have the same values."""

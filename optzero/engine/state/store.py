@@ -12,7 +12,7 @@ from torch import Tensor
 
 from optzero.core.errors import StateWarning, warn
 from optzero.core.slots import Slot
-from optzero.engine.distributed import local, sharding_of
+from optzero.engine.distributed import local, sharding_of, unsharded
 from optzero.engine.state import codes, floats, rounding
 from optzero.engine.state.dither import Dither
 from optzero.engine.state.params import SHARED, Param
@@ -72,14 +72,11 @@ class Store:
                 for key in [key for key in entries if key.startswith(SHARED)]:
                     state[anchor][key] = entries.pop(key)
 
-    def reserve(self, param: Param, key: str, slot: Slot, whole: bool = False) -> None:
-        """Makes sure that the state has this slot, in the right shape, dtype and device.
-
-        With `whole`, each rank keeps the state of the whole of a sharded parameter.
-        """
+    def reserve(self, param: Param, key: str, slot: Slot) -> None:
+        """Makes sure that the state has this slot, in the right shape, dtype and device."""
         like_param = slot.shape is None
         shape = param.whole_shape if slot.shape is None else slot.shape
-        sharding = param.sharding if like_param and not whole else None
+        sharding = param.sharding if like_param else None
         dtype = param.dtype_of(slot)
         device = torch.device("cpu") if slot.host else param.device
         key = param.prefix + key
@@ -95,7 +92,7 @@ class Store:
                 self.gaps.append((param, key, _misfit(found, shape)))
             return
         if isinstance(found, Tensor) and found.shape == shape:
-            tensor = sharding.part_of(found.to(device)) if sharding else local(found)
+            tensor = sharding.part_of(found.to(device)) if sharding else unsharded(found)
             tensor = tensor.detach().to(device, dtype).contiguous()
         else:
             self.gaps.append((param, key, _misfit(found, shape)))
@@ -111,7 +108,7 @@ class Store:
         if isinstance(found, Tensor) and found.is_floating_point() and not found.is_meta:
             self.reserve(param, key, replace(slot, dtype=torch.float32))
             values = local(entries.pop(param.prefix + key))
-        gaps, (own, scale) = len(self.gaps), codes.as_slots(slot)
+        gaps, (own, scale) = len(self.gaps), codes.as_slots(param, slot)
         self.reserve(param, key, own)
         self.reserve(record, key + codes.SCALE, scale)
         if values is not None:
@@ -128,6 +125,13 @@ class Store:
             for param, part in zip(params, parts, strict=True):
                 shape = param.whole_shape if whole.ndim else ()
                 self.state[param.owner][param.prefix + key] = part.reshape(shape).clone()
+
+    def join_vector(self, params: Sequence[Param], key: str) -> None:
+        """The inverse of `divide_vector`, for a slot that sharded parameters have saved."""
+        held = [self.state.get(param.owner, {}) for param in params]
+        if all(param.prefix + key in own for param, own in zip(params, held, strict=True)):
+            parts = [own.pop(param.prefix + key) for param, own in zip(params, held, strict=True)]
+            self.state[self.anchor][SHARED + key] = torch.cat([p.flatten() for p in parts])
 
     def _reserve_float(self, param: Param, key: str, slot: Slot, adopt: bool) -> None:
         entries = self.state[param.owner]
@@ -251,6 +255,10 @@ class Store:
             self._held = list(self._entries())  # Kept alive, so that their ids stay theirs.
             self._tensors = [local(item) for item in self._held if isinstance(item, Tensor)]
             self._seen = self._look()
+
+    def unwatch(self) -> None:
+        """Forgets them, before the engine itself replaces some."""
+        self._seen, self._held, self._tensors = None, [], []
 
     def changed(self) -> bool:
         """Whether somebody else has replaced, moved or removed a tensor since `watch`."""

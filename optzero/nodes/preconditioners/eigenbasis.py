@@ -47,6 +47,9 @@ class Eigenbasis(KeepsBases, Projection):
         "chain": ["EMA", {"Eigenbasis": {"modules": ["Adam"], "precond_freq": 2}}],
     }
 
+    def has(self, trait: Trait) -> bool:
+        return self.source == "grad" if trait is Trait.READS_GRADIENT else super().has(trait)
+
     def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
         slots = {} if 0 in shape else self._basis_slots(shape)
         return slots | eigenvalue_slots(shape, 1.0) if slots and self.statistics == "kl" else slots
@@ -61,11 +64,11 @@ class Eigenbasis(KeepsBases, Projection):
     def up(self, tensors: list[Tensor], state: ProjectionState) -> list[Tensor]:
         return [out_of(sides("basis", state), _as_stack(tensors[0])).reshape(state.shapes[0])]
 
-    def ready(self, state: ProjectionState) -> bool:
+    def has_basis(self, state: ProjectionState) -> bool:
         """Whether there are bases for the chain to run in."""
         return state.step > 1
 
-    def turn(self, state: ProjectionState) -> None:
+    def turn_basis(self, state: ProjectionState) -> None:
         """Adds this step to the statistics, and renews the bases if that is due."""
         if not sides("basis", state):
             return
