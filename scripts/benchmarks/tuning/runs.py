@@ -15,7 +15,7 @@ from optzero.lab.training.ranks import Ranks
 from optzero.lab.training.record import Record
 from optzero.lab.training.settings import Settings
 
-# Small, so that some 3,000 runs fit into twenty minutes of one core.
+# Small, so that the runs fit into a quarter of an hour of one core.
 TASKS = {
     "digits": ("accuracy", 60, {"_target_": "digits.Digits", "width": 32, "batch_size": 32}),
     "text": (
