@@ -1,6 +1,7 @@
 """The parameter sets on which steps are timed, with gradients in place."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
@@ -42,9 +43,12 @@ def parameters(model: str, device: str) -> list[torch.Tensor]:
     return params
 
 
+_originals = lru_cache(1)(parameters)
+
+
 def module(model: str, device: str, dtype: torch.dtype) -> nn.Module:
     """The same tensors in layers. A transformer's head is tied to its table of tokens."""
-    params = [_cast(param, dtype) for param in parameters(model, device)]
+    params = [_cast(param, dtype) for param in _originals(model, device)]
     tables = {"table": 1}.get(model, 2 * ("transformer" in model or model == "gpt2"))
     layers = nn.ModuleList()
     for index, param in enumerate(params):
@@ -68,7 +72,7 @@ def module(model: str, device: str, dtype: torch.dtype) -> nn.Module:
 
 
 def _cast(param: Tensor, dtype: torch.dtype) -> nn.Parameter:
-    cast = nn.Parameter(param.detach().to(dtype))
+    cast = nn.Parameter(param.detach().to(dtype, copy=True))
     cast.grad = param.grad.to(dtype, copy=True)
     return cast
 

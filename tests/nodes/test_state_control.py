@@ -74,7 +74,7 @@ LAZY = {"LazyRows": ["Adam", "WeightDecay"]}
 ROUTES = {
     "alone": ([LAZY], True),
     "split": ([{"Split": {"match": {"min_ndim": 2}, "then": LAZY, "otherwise": "Lion"}}], True),
-    "with a ring": ([{"LazyRows": [{"Averaging": 2}]}, {"StepSize": 0.5}], True),
+    "with a ring": ([{"LazyRows": [{"Averaging": 2}, "WeightDecay"]}, {"StepSize": 0.5}], True),
     "with a norm": ([{"LazyRows": ["Adam", "Normalize", "WeightDecay"]}], False),
     "decay outside": ([{"LazyRows": "Adam"}, "WeightDecay"], False),
     "momentum ahead": (["EMA", LAZY], False),
