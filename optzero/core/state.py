@@ -108,6 +108,8 @@ class State:
             squares = measure("sum", [x.square() for x in centred])
             norms = [total / (count - 1).clamp(min=1) for total in squares]
             norms = [variance.sqrt() for variance in norms] if ord == "std" else norms
+        elif ord == 2 and self._reduce is reduce_whole and all(x.ndim == 1 for x in tensors):
+            norms = [x.dot(x).sqrt() for x in tensors]  # With no temporary of the model's size.
         elif ord == float("inf"):
             norms = measure("max", [x.abs() for x in tensors])
         else:

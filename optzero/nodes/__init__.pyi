@@ -193,6 +193,7 @@ from optzero.nodes.sign.rprop import Rprop as Rprop
 from optzero.nodes.sign.rprop import ScaleLRBySignChange as ScaleLRBySignChange
 from optzero.nodes.sign.rprop import SignConsistencyLRs as SignConsistencyLRs
 from optzero.nodes.sign.rprop import SignConsistencyMask as SignConsistencyMask
+from optzero.nodes.step_size.dog import DoG as DoG
 from optzero.nodes.step_size.shape_scale import ShapeScale as ShapeScale
 from optzero.nodes.step_size.step_size import LR as LR
 from optzero.nodes.step_size.step_size import Schedule as Schedule
