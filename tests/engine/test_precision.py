@@ -87,8 +87,9 @@ def test_no_value_of_the_dtype_moves_and_a_kernels_nearest_is_torchs(dtype):
         rounding.store(stored, values.float(), torch.tensor(extreme))
         torch.testing.assert_close(stored, values, rtol=0, atol=0, equal_nan=True)
     ties = (values[:-1].float() + values[1:].float()) / 2
-    for wide in (ties[ties.abs() < 6e4], torch.randn(10**5)):
-        assert torch.equal(rounding._on_grid(wide, dtype, None), wide.to(dtype).float())
+    edges = 1 + torch.arange(-3000, 3000) * 2**-24
+    for wide in (ties[ties.abs() < 6e4], torch.randn(10**5), edges, -edges * 2**-14):
+        assert torch.equal(rounding._without_last_bits(wide, dtype), wide.to(dtype).float())
 
 
 def test_the_noise_is_even_and_has_no_pattern():

@@ -33,7 +33,7 @@ class Rounding(NamedTuple):
 def store(target: Tensor, values: Tensor, noise: Tensor | None) -> None:
     """`target.copy_(values)`. Given `noise`, a 16-bit target is rounded stochastically."""
     if noise is not None and target.dtype in LOW_PRECISION:
-        values = _on_grid(values.float(), target.dtype, noise)
+        values = _by_chance(values.float(), target.dtype, noise)
     target.copy_(values)
 
 
@@ -52,9 +52,9 @@ def subtract(param: Tensor, update: Tensor, rounding: Rounding) -> None:
     belongs = _nearest(before + lost * _BELOW_A_TIE, param.dtype) == before
     change = lost.where(belongs, 0) - update
     # An error of exactly half the gap would otherwise round the weight away, with no update at all.
-    after = before.where(update == 0, _nearest(before + change, param.dtype))
-    error.copy_(_finite(change - (after - before)))
-    param.copy_(after)
+    exact = before.where(update == 0, before + change)
+    error.copy_(_finite(change - (_nearest(exact, param.dtype) - before)))
+    param.copy_(exact)
 
 
 class Stepped(NamedTuple):
@@ -79,9 +79,9 @@ class Stepped(NamedTuple):
         if rounding.error is None or self.error is None:
             store(param, value, rounding.noise)
             return
-        unchanged, narrow = value == self.value, _nearest(value, param.dtype)
-        rounding.error.copy_(self.error.where(unchanged, _finite(value - narrow)))
-        param.copy_(self.param.where(unchanged, narrow))
+        unchanged, error = value == self.value, _finite(value - _nearest(value, param.dtype))
+        rounding.error.copy_(self.error.where(unchanged, error))
+        param.copy_(self.param.where(unchanged, value))
 
 
 def _finite(error: Tensor) -> Tensor:
@@ -92,29 +92,37 @@ def _finite(error: Tensor) -> Tensor:
 
 
 def _nearest(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """The nearest values that a 16-bit dtype has, still in their own dtype."""
+    """The nearest values that a 16-bit dtype has, in their own dtype. Huge ones may give NaN."""
     if type(values) is Tensor:
         return values.to(dtype).to(values.dtype)
     # They are being traced, and a compiler may skip a cast down and up again.
-    return _on_grid(values.float(), dtype, None).to(values.dtype)
+    return _without_last_bits(values.float(), dtype).to(values.dtype)
 
 
-def _on_grid(values: Tensor, dtype: torch.dtype, noise: Tensor | None) -> Tensor:
-    """Float32 values, moved by `noise` times the gap between a dtype's values, and rounded to them.
+def _without_last_bits(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Taking values from a large number, and the result from it again, rounds them.
 
-    Adding a large number and taking it off again drops a value's last bits. Masking them would be
-    plainer, but Inductor's CPU kernels take three times as long to read a float's bits. All the
-    products that matter are exact, so fusing them with the sums changes nothing.
+    Masking their bits would be plainer, but Inductor's CPU kernels take three times as long to read
+    those. The large number is an exact product, so fusing that with a sum changes nothing.
     """
-    info, size = torch.finfo(dtype), values
-    if dtype is torch.float16:  # Below its normal range the gap stays. bfloat16 has float32's.
-        size = values.where(values.abs() >= info.tiny, 1.5 * info.tiny)
-        # Float32 has only 13 more bits, in which the largest noise would make a tie.
-        noise = None if noise is None else noise * (1 - 2**-12)
-    large = size * (info.eps / _FLOAT32_EPS)  # Its last bit is worth one gap.
+    large = _size(values, dtype) * (torch.finfo(dtype).eps / _FLOAT32_EPS)  # Its last bit is a gap.
+    return large - (large - values)
+
+
+def _by_chance(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
+    """Float32 values, moved by `noise` times the gap between a dtype's values, and then rounded."""
+    eps, size = torch.finfo(dtype).eps, _size(values, dtype)
+    if dtype is torch.float16:  # Float32 has only 13 more bits, in which the noise could tie.
+        noise = noise * (1 - 2**-12)
+    large = size * (eps / _FLOAT32_EPS)
     # This share of a value is 0.6 to 1.25 gaps, so the sum rounds it to exactly one.
-    gap = large.add(size, alpha=0.625 * info.eps).sub_(large)
-    moved = values if noise is None else values.addcmul(noise, gap)
+    gap = large.add(size, alpha=0.625 * eps).sub_(large)
     shift = 1.5 / _FLOAT32_EPS
-    rounded = moved.add(gap, alpha=shift).sub_(gap, alpha=shift)
+    rounded = values.addcmul(noise, gap).add_(gap, alpha=shift).sub_(gap, alpha=shift)
     return rounded.where(rounded == rounded, values)  # Infinite and huge values give NaN.
+
+
+def _size(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Normal numbers with the same gaps. Only float16 leaves its normal range before float32."""
+    tiny = torch.finfo(dtype).tiny
+    return values.where(values.abs() >= tiny, 1.5 * tiny) if dtype is torch.float16 else values
