@@ -1,7 +1,7 @@
 """Every private name of torch that optzero uses, why, and what happens when it is missing."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
@@ -102,6 +102,26 @@ def trace(function: Callable[..., Any], samples: Sequence[Tensor]) -> fx.GraphMo
     return graph
 
 
+@contextmanager
+def _whole_registers(wanted: bool) -> Iterator[None]:
+    """Has CPU loops take a whole register of 16-bit values at a time, where they would take half.
+
+    Half a register is stored under a mask, for which the next load has to wait. Without this
+    function, kernels give the same results and take half as long again.
+    """
+    from torch._inductor.codegen import cpp
+
+    own = getattr(cpp, "get_loop_body_lowp_fp", None)
+    if not (wanted and own):
+        yield
+        return
+    cpp.get_loop_body_lowp_fp = lambda _body: (torch.bfloat16, True)  # True: computes in float32.
+    try:
+        yield
+    finally:
+        cpp.get_loop_body_lowp_fp = own
+
+
 def compile_graph(
     graph: fx.GraphModule, narrow: bool, side_by_side: bool
 ) -> Callable[..., Sequence[Tensor]]:
@@ -129,6 +149,7 @@ def compile_graph(
         options["cpp.max_horizontal_fusion_size"] = 1000
     if side_by_side:
         options |= {"combo_kernels": True, "combo_kernel_foreach_dynamic_shapes": True}
-    with tracing(TracingContext(fakes[0].fake_mode)), cache:
+    halves = min(fake.dtype.itemsize for fake in fakes if fake.dtype != torch.bool) == 2
+    with tracing(TracingContext(fakes[0].fake_mode)), cache, _whole_registers(halves):
         run: Callable[..., Sequence[Tensor]] = inductor(graph, fakes, options)
     return run
