@@ -119,7 +119,7 @@ class MADGRAD(Pointwise):
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
         state.total.add_(update, alpha=state.weight)
         state.total_square.addcmul_(update, update, value=state.weight)
-        root = state.total_square.pow(1 / 3).add_(self.eps)
+        root = state.total_square.log().mul_(1 / 3).exp_().add_(self.eps)  # Faster than `pow`.
         step: Tensor = (state.total / root).add_(state.offset).mul_(1 - self.momentum)
         state.offset.sub_(step)
         return step
