@@ -61,7 +61,7 @@ def test_collectives_do_not_grow_with_layers(mesh, preset):
 def test_temporaries_are_one_shard_and_some_buckets(mesh):
     own = counts(mesh, "muon", 64, 8192)
     assert own.shard == 16 * 4 * ACCELERATOR_BUCKET
-    assert own.temporaries <= own.shard + 6 * 4 * ACCELERATOR_BUCKET
+    assert own.temporaries <= own.shard + 5 * 4 * ACCELERATOR_BUCKET
 
 
 def test_nccl_would_accept_every_collective(mesh):
