@@ -1,6 +1,5 @@
 """The object that `optimizer.node(label)` returns."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -52,7 +51,7 @@ class NodeView:
         for (_, key), (param, slot) in store.reserved.items():
             if key == param.prefix + wanted:
                 tensor = store.state[param.owner][key]
-                if not tensor.numel() and (slot.host or math.prod(slot.shape or param.whole_shape)):
+                if not tensor.numel() and (slot.host or 0 not in (slot.shape or param.whole_shape)):
                     elsewhere = True
                     continue
                 if key + SCALE in store.state[param.owner]:

@@ -145,17 +145,15 @@ class Grid:
             )
             by_peer = sorted(places, key=lambda j, k=k: j[k])  # type: ignore[misc]
             flat = _reordered(flat, sent, places, by_peer)
-            splits = [[0] * self.sizes[k] for _ in range(2)]
+            incoming, outgoing = [0] * self.sizes[k], [0] * self.sizes[k]
             for j in places:
-                splits[0][j[k]] += got[j] * width
-                splits[1][j[k]] += sent[j] * width
-            received = flat.new_empty(sum(got.values()))
-            as_bytes = (
-                received.view(torch.uint8),
-                flat.view(torch.uint8),
-            )  # Every backend has those.
-            dist.all_to_all_single(*as_bytes, *splits, group=self.mesh.get_group(axis))
-            del as_bytes
+                incoming[j[k]] += got[j] * width
+                outgoing[j[k]] += sent[j] * width
+            received, group = flat.new_empty(sum(got.values())), self.mesh.get_group(axis)
+            # As bytes, which every backend takes.
+            dist.all_to_all_single(
+                received.view(torch.uint8), flat.view(torch.uint8), incoming, outgoing, group
+            )
             flat = _reordered(received, got, by_peer, places)
         return flat.to(like.device)
 
