@@ -36,7 +36,13 @@ from optzero.factory.params import (
     warn_of_guesses,
 )
 from optzero.factory.roles import Infos
-from optzero.factory.wrappers import FLAT_SHARDS, Partition, are_flat_shards, check_wrappers
+from optzero.factory.wrappers import (
+    FLAT_SHARDS,
+    Partition,
+    are_flat_shards,
+    check_blueprint,
+    check_engine,
+)
 
 
 class Config(Protocol):
@@ -226,6 +232,7 @@ class Bound(torch.optim.Optimizer):
         total_steps: int | None = None,
     ) -> Engine:
         """A new engine on `state`. If that raises, this optimizer is as it was."""
+        check_blueprint(blueprint, self._partition)
         norms = self._norms
         pairs = [(tensor, i) for i, group in enumerate(groups) for tensor in group["params"]]
         params = [
@@ -248,7 +255,7 @@ class Bound(torch.optim.Optimizer):
             former,
         )
         settings.check_schedules()
-        check_wrappers(engine, blueprint, self._partition)
+        check_engine(engine, self._partition)
         return engine
 
     def _total_for(self, blueprint: Blueprint) -> int | None:

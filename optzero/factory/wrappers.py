@@ -55,27 +55,42 @@ def are_flat_shards(new: Sequence[Tensor], old: Sequence[Tensor]) -> bool:
     return bool(old) and not same_shapes and all(tensor.ndim == 1 for tensor in new)
 
 
-def check_wrappers(engine: Engine, blueprint: Blueprint, partition: Partition | None) -> None:
-    if partition and not partition.whole_tensors and blueprint.state_dtype is torch.int8:
+def check_blueprint(blueprint: Blueprint, partition: Partition | None) -> None:
+    """Comes before binding, in which a selector would fail on flat pieces with another message."""
+    if partition is None:
+        return
+    if not partition.whole_tensors and blueprint.state_dtype is torch.int8:
         raise ConfigError(
             f"{partition.description}, and cannot save the scales of `state_dtype: int8` with "
             "them. Use FSDP2 (`fully_shard`) or DDP, or `state_dtype: bfloat16`."
         )
-    if partition and (needs := list(dict.fromkeys(_unmet(engine, blueprint, partition)))):
+    _refuse(_needs_of_blueprint(blueprint, partition), partition)
+
+
+def check_engine(engine: Engine, partition: Partition | None) -> None:
+    if partition is not None:
+        _refuse(_needs_of_engine(engine, partition), partition)
+
+
+def _refuse(unmet: Iterator[str], partition: Partition) -> None:
+    if needs := list(dict.fromkeys(unmet)):
         raise ConfigError(f"{partition.description}, but {'; '.join(needs)}. {partition.remedy}")
 
 
-def _unmet(engine: Engine, blueprint: Blueprint, partition: Partition) -> Iterator[str]:
+def _needs_of_engine(engine: Engine, partition: Partition) -> Iterator[str]:
     if engine.runtime.replicas.divides:
         yield "`process_group` says that all ranks have the same ones"
-    for _, node in walk(blueprint.chain, solvers=False):
-        if need := _need_of(node, partition.whole_tensors):
-            yield f"{label(node)} {need}"
     for stage in dict.fromkeys(engine.stages.values()):
         measures = stage.measures if isinstance(stage, FusedStage) else ()
         if not all(measure.tensorwise and partition.whole_tensors for measure in measures):
             names = ", ".join(label(site.node) for site in stage.sites)
             yield f"[{names}] takes a norm or a sum over more than that"
+
+
+def _needs_of_blueprint(blueprint: Blueprint, partition: Partition) -> Iterator[str]:
+    for _, node in walk(blueprint.chain, solvers=False):
+        if need := _need_of(node, partition.whole_tensors):
+            yield f"{label(node)} {need}"
     if partition.whole_tensors and (blueprint.groups or blueprint.layer_decay):
         yield "`groups` and `layer_decay` make parameter groups that it does not know"
     elif blueprint.layer_decay or not all(_by_name(rule.match) for rule in blueprint.groups):

@@ -171,6 +171,8 @@ def layouts(spec: Spec) -> None:
     mixed = [start(SHAPES, dtype)[index] for index, dtype in enumerate(dtypes)]
     run = Run.of(spec, mixed).advance(3)
     require(run.point.isfinite().all(), "mixed dtypes give results that are not finite")
+    if spec._blueprint.state_dtype is not None:
+        return
     for key, tensor in run.state().items():
         require(tensor.dtype not in dtypes[:2], f"{key[1]} is kept in low precision")
 
