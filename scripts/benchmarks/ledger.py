@@ -93,6 +93,8 @@ def pretended(rank: int, size: int) -> Iterator[DeviceMesh]:
         with (
             patch.object(Grid, "largest", unopposed),
             patch.object(torch, "Generator", lambda device: generator()),  # `meta` has none.
+            # From torch 2.14 on, DTensor asks the accelerator's module, which `meta` lacks.
+            patch("torch.distributed.device_mesh._MeshEnv.num_devices_per_host", return_value=1),
         ):
             # DTensor's caches would otherwise take it for the mesh of an earlier rank.
             yield DeviceMesh("meta", list(range(size)), mesh_dim_names=(f"seen by {rank}",))
