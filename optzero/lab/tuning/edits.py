@@ -8,7 +8,7 @@ from typing import Any
 from optzero.core.errors import ConfigError
 from optzero.core.fields import SearchRange
 from optzero.core.node import Chain, Trait, any_has, walk
-from optzero.factory.spec import Spec
+from optzero.factory.modular import Spec
 from optzero.lab.training.ledger import Facts
 
 Config = dict[str, Any]
