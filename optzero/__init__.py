@@ -12,14 +12,16 @@ from optzero.authoring import (
     Search,
     WholeVector,
 )
+from optzero.checkpoint.migrations import alias_old_modules as _alias_old_modules
 from optzero.config.load.presets import preset_names as _preset_names
 from optzero.core.errors import ChainWarning, CompileWarning, ConfigError, LintWarning, StateWarning
 from optzero.core.names import register
 from optzero.core.registry import registry
-from optzero.factory.minimize import minimize
-from optzero.factory.modular import Modular, Optimizer, Spec, build
 from optzero.lab.record import record
+from optzero.minimization import minimize
+from optzero.optimizer.modular import Modular, Optimizer, Spec, build
 
+_alias_old_modules()
 presets = tuple(_preset_names())
 
 __all__ = [

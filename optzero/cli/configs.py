@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from optzero.config.load import overrides
 from optzero.config.load.presets import preset_names
 from optzero.core.errors import ConfigError, Fault, suggest
-from optzero.factory.modular import Spec
+from optzero.optimizer.modular import Spec
 
 
 def key_argument(parser: argparse.ArgumentParser) -> None:

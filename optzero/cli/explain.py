@@ -10,7 +10,7 @@ from optzero.cli import configs
 from optzero.config.load.presets import CONFIGS
 from optzero.config.load.reader import read_file
 from optzero.core.errors import ConfigError
-from optzero.factory.modular import Spec
+from optzero.optimizer.modular import Spec
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from optzero.factory.modular import Modular
 from optzero.lightning.callback import Callback
+from optzero.optimizer.modular import Modular
 
 
 class SwitchModes(Callback):

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from optzero.core.errors import ConfigError, warn
-from optzero.factory.modular import Modular
 from optzero.lightning.callback import Callback
+from optzero.optimizer.modular import Modular
 
 
 class FollowTrainer(Callback):

@@ -10,7 +10,7 @@ from optzero.core.errors import ChainWarning
 from optzero.core.kinds import PerTensor
 from optzero.core.node import Node, walk
 from optzero.core.registry import registry
-from optzero.factory.modular import Source, Spec
+from optzero.optimizer.modular import Source, Spec
 from optzero.testing.fields import every_field_matters, ranges_hold, size_is_limited
 from optzero.testing.promises import PROMISES
 

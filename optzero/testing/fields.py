@@ -15,7 +15,7 @@ from optzero.core.node import Chain, Node, child_fields, map_children, replaced,
 from optzero.core.selector import Selector
 from optzero.core.state import State
 from optzero.core.validation import annotations
-from optzero.factory.modular import Spec
+from optzero.optimizer.modular import Spec
 from optzero.testing.problem import Run, require, same
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optzero.factory.modular import Modular, Spec
+from optzero.optimizer.modular import Modular, Spec
 
 SHAPES: tuple[tuple[int, ...], ...] = ((3, 4), (4,), (3, 4), (2, 2, 2))
 

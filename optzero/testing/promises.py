@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from optzero.core.node import Trait, any_has
-from optzero.factory.modular import Spec
+from optzero.optimizer.modular import Spec
 from optzero.testing.problem import SHAPES, Run, overlap, require, same, start
 
 # Two orders of the same float64 operations, whose rounding a few steps have amplified.

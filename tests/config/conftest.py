@@ -4,7 +4,7 @@ import pytest
 
 from optzero.config.load import presets
 from optzero.core.errors import ChainWarning, ConfigError
-from optzero.factory.modular import Spec
+from optzero.optimizer.modular import Spec
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from optzero import nodes as n
 from optzero.core.errors import ChainWarning, ConfigError
 from optzero.core.kinds import Pointwise
 from optzero.core.node import Inner, label, labelled, walk
-from optzero.factory.modular import Spec
+from optzero.optimizer.modular import Spec
 
 
 class Unlisted(Pointwise):

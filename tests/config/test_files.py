@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from optzero.config.load.reader import read_text
 from optzero.config.load.sources import load as load_document
 from optzero.core.errors import ConfigError
-from optzero.factory.modular import Spec
+from optzero.optimizer.modular import Spec
 
 CLEAN = """\
 # Für später

@@ -9,7 +9,7 @@ import yaml
 
 from optzero.core.errors import ConfigError
 from optzero.core.registry import registry
-from optzero.factory.modular import Spec
+from optzero.optimizer.modular import Spec
 
 pytestmark = pytest.mark.filterwarnings("ignore::optzero.core.errors.ChainWarning")
 

@@ -5,7 +5,7 @@ from optzero.core import slots
 from optzero.core.errors import ConfigError
 from optzero.core.kinds import PerTensor, WholeVector
 from optzero.core.selector import Selector
-from optzero.factory.modular import Spec
+from optzero.optimizer.modular import Spec
 
 
 class Buffered(PerTensor):

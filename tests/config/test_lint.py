@@ -6,7 +6,7 @@ from optzero import nodes as n
 from optzero.core.errors import ChainWarning, ConfigError
 from optzero.core.kinds import Container, Pointwise, Reshaping, Search, WholeVector
 from optzero.core.node import Branch, Branches, Inner, Solver, Trait, children, label
-from optzero.factory.modular import Spec
+from optzero.optimizer.modular import Spec
 
 
 def node(name, kind, traits=None, **fields):

@@ -10,7 +10,7 @@ from optzero import nodes as n
 from optzero.config.load.overrides import parse
 from optzero.config.load.sources import load as load_document
 from optzero.core.errors import ConfigError
-from optzero.factory.modular import Spec
+from optzero.optimizer.modular import Spec
 
 CONFLICTS = [
     "{lr: 1, eps: 0.1, chain: [Adam], nodes: {Adam: {eps: 0.2}}}",
@@ -57,7 +57,7 @@ def test_a_field_left_behind_by_a_changed_type_says_how_to_remove_it(tmp_path):
     mended = Spec.load(composed(tmp_path, text, change, remedy).optimizer)
     assert isinstance(mended._blueprint.chain[0], n.Adam)
     with pytest.raises(InstantiationException, match=f"'{remedy}'"):
-        instantiate(config, _target_="optzero.factory.spec.Spec")
+        instantiate(config, _target_="optzero.Spec")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from optzero.config.load.presets import preset_names
 from optzero.core.errors import ChainWarning
 from optzero.core.node import labelled
 from optzero.core.registry import registry
-from optzero.factory.modular import Spec
+from optzero.optimizer.modular import Spec
 
 MINE = """
 lr: 0.5

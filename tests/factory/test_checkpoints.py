@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 import optzero
 from optzero import nodes as n
-from optzero.factory.checkpoint import FORMAT
+from optzero.checkpoint.header import FORMAT
 from optzero.testing.problem import Run, start
 
 KEPT = sorted((Path(__file__).parent / "checkpoints").glob("*.pt"))

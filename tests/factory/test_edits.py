@@ -327,7 +327,7 @@ def test_a_sparse_gradient_draws_one_warning():
 
 
 def test_adding_a_group_binds_that_group_alone(monkeypatch):
-    from optzero.factory import binding
+    from optzero.optimizer import binding
 
     sizes, engine = [], binding.Engine
     params, config = [weight(3) for _ in range(6)], {"chain": ["SkipNonFinite", "Adam"], "lr": 0.1}

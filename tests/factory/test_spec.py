@@ -15,7 +15,7 @@ from optzero import LintWarning
 from optzero import nodes as n
 from optzero.core.errors import ConfigError
 from optzero.core.kinds import Pointwise
-from optzero.factory.modular import Spec, build
+from optzero.optimizer.modular import Spec, build
 
 CONFIG = {
     "lr": 0.1,

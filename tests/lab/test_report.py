@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from optzero.factory.modular import Spec
 from optzero.lab.report import main
 from optzero.lab.report.ranking import rank
 from optzero.lab.report.runs import survey
 from optzero.lab.report.schedules import courses_of
 from optzero.lab.training.record import Plan, Record
+from optzero.optimizer.modular import Spec
 
 
 @pytest.fixture(autouse=True)

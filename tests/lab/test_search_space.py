@@ -5,9 +5,9 @@ from omegaconf import OmegaConf
 from optzero.config.load.presets import preset, preset_names
 from optzero.core.errors import ConfigError
 from optzero.core.registry import registry
-from optzero.factory.modular import Spec
 from optzero.lab.hydra_app.search_space import search_space
 from optzero.lab.training.settings import Settings
+from optzero.optimizer.modular import Spec
 
 pytestmark = pytest.mark.filterwarnings("ignore::optzero.core.errors.ChainWarning")
 

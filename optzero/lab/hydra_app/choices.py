@@ -11,9 +11,9 @@ from hydra.core.config_store import ConfigStore
 from optzero.config.load.presets import FOLDER, preset_names
 from optzero.config.load.reader import read_file
 from optzero.core.errors import ConfigError
-from optzero.factory.modular import Spec
 from optzero.lab.training.assembly import is_chain, with_target
 from optzero.lab.training.settings import Settings
+from optzero.optimizer.modular import Spec
 
 CONFIGS = FOLDER.parent
 GROUPS = ("optimizer", "task", "sweep")

@@ -13,10 +13,10 @@ from omegaconf import OmegaConf
 
 from optzero.config.load.presets import preset_names
 from optzero.core.errors import ConfigError
-from optzero.factory.modular import Modular
 from optzero.lab.hydra_app.trial import override_labels
 from optzero.lab.training.assembly import with_target
 from optzero.lab.training.record import METRICS, Record
+from optzero.optimizer.modular import Modular
 
 
 def current_job() -> Any:

@@ -14,10 +14,10 @@ from optzero.config.resolve.labels import canonical
 from optzero.core.errors import ConfigError, suggest
 from optzero.core.fields import SearchRange
 from optzero.core.node import Node, label, walk
-from optzero.factory.modular import Spec
 from optzero.lab.hydra_app.grid import bare_key
 from optzero.lab.training.assembly import is_chain
 from optzero.lab.training.settings import Settings
+from optzero.optimizer.modular import Spec
 
 LR_SPAN = 30
 """`lr` is searched from this many times below the config's own to as many above."""

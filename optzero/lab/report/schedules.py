@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from optzero.core.errors import ChainWarning, ConfigError
-from optzero.factory.courses import Course, courses
-from optzero.factory.groups import settings_of
-from optzero.factory.modular import Spec
 from optzero.lab.report.figures import COLOURS, WIDTH, curve_label, featured, legend
 from optzero.lab.report.ranking import Entry, Ranking
+from optzero.model.groups import settings_of
+from optzero.optimizer.courses import Course, courses
+from optzero.optimizer.modular import Spec
 
 
 def courses_of(entry: Entry) -> list[Course]:

@@ -9,12 +9,12 @@ from typing import Any
 
 from optzero.config.resolve.export import dumped
 from optzero.core.node import WORDS
-from optzero.factory.modular import Spec
 from optzero.lab.report.ranking import Entry, Ranking, number
 from optzero.lab.report.trials import CHANGES
 from optzero.lab.training.assembly import is_chain
 from optzero.lab.training.ledger import Trial
 from optzero.lab.training.record import Record
+from optzero.optimizer.modular import Spec
 
 EDGE = "†"
 

@@ -16,10 +16,10 @@ from pydantic import ValidationError
 from torch import nn
 
 from optzero.core.errors import ConfigError, suggest
-from optzero.factory.modular import Spec, build
 from optzero.lab.training.ranks import Ranks
 from optzero.lab.training.seeding import seed_globals
 from optzero.lab.training.settings import Settings, faults_of
+from optzero.optimizer.modular import Spec, build
 
 HAS_WHITELIST = hasattr(hydra.utils, "execution_whitelist")
 """From 1.4 on, Hydra asks which targets a config may instantiate."""

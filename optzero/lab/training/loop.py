@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from optzero.core.errors import ConfigError
-from optzero.factory.modular import Modular
 from optzero.lab.training.assembly import is_chain, measure
 from optzero.lab.training.ledger import limits_in
 from optzero.lab.training.ranks import Ranks
@@ -20,6 +19,7 @@ from optzero.lab.training.record import CHECKPOINT, Record, Status, replacing
 from optzero.lab.training.seeding import seed_globals
 from optzero.lab.training.settings import Settings
 from optzero.lab.training.stopping import BLOW_UP, Watch
+from optzero.optimizer.modular import Modular
 
 
 class _Ended(Exception):

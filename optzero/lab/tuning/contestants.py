@@ -12,12 +12,12 @@ from omegaconf import OmegaConf
 
 from optzero.config.load.presets import preset_names
 from optzero.core.errors import ConfigError, LintWarning, suggest
-from optzero.factory.modular import Spec
 from optzero.lab.hydra_app.search_space import Dimension, dimensions
 from optzero.lab.training.assembly import is_chain
 from optzero.lab.training.ledger import OWN
 from optzero.lab.tuning.edits import EDITS
 from optzero.lab.tuning.host import Host
+from optzero.optimizer.modular import Spec
 
 Config = dict[str, Any]
 

@@ -8,8 +8,8 @@ from typing import Any
 from optzero.core.errors import ConfigError
 from optzero.core.fields import SearchRange
 from optzero.core.node import Chain, Trait, any_has, walk
-from optzero.factory.modular import Spec
 from optzero.lab.training.ledger import Facts
+from optzero.optimizer.modular import Spec
 
 Config = dict[str, Any]
 Start = tuple[float, SearchRange | None]

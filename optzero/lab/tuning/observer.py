@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from optzero.factory.modular import Modular
-from optzero.factory.owners import find_models
-from optzero.factory.roles import described
 from optzero.lab.training.ledger import Facts
+from optzero.model.owners import find_models
+from optzero.model.roles import described
+from optzero.optimizer.modular import Modular
 
 _FIRST_STEPS = 5
 

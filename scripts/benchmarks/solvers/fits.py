@@ -18,7 +18,7 @@ from scipy.optimize import OptimizeResult, least_squares
 from torch import Tensor, exp
 
 import optzero
-from optzero.factory.minimize import Result
+from optzero.minimization import Result
 
 LOSSES = ("linear", "soft_l1", "huber", "cauchy", "arctan")
 F_SCALE = 0.2

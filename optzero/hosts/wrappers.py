@@ -19,7 +19,7 @@ from optzero.engine.engine import Engine
 from optzero.engine.fused.stage import FusedStage
 from optzero.engine.stages.stage import runs_as
 from optzero.engine.torch_compat import is_flattened_by_fsdp
-from optzero.factory.hosts import called_from
+from optzero.hosts.frames import called_from
 
 
 class Partition(NamedTuple):

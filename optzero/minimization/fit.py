@@ -13,7 +13,7 @@ from optzero.core.space import Space
 from optzero.core.trace import Residual, Trace
 from optzero.engine.closure.call import as_real
 from optzero.engine.constraints.region import Interval
-from optzero.factory.minimize.robust import Robust
+from optzero.minimization.robust import Robust
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from optzero.checkpoint.header import Header, as_passed
 from optzero.core.blueprint import Blueprint
 from optzero.core.errors import ConfigError
 from optzero.core.kinds import Container
 from optzero.core.node import Trait, children, walk
 from optzero.core.selector import ParamInfo
-from optzero.factory.binding import Bound
-from optzero.factory.checkpoint import Header, as_passed
-from optzero.factory.groups import rules_of
-from optzero.factory.roles import Infos, guess_roles
+from optzero.model.groups import rules_of
+from optzero.model.roles import Infos, guess_roles
+from optzero.optimizer.binding import Bound
 
 
 def saved_identities(theirs: Header, optimizer: Bound) -> Iterator[Infos]:

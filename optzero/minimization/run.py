@@ -13,13 +13,13 @@ from optzero.core.node import Chain, walk
 from optzero.core.objective import Objective
 from optzero.engine.autocast import shielded
 from optzero.engine.closure.call import takes_backward
-from optzero.factory.minimize.arguments import check, read_bounds
-from optzero.factory.minimize.fit import Fit
-from optzero.factory.minimize.result import Reason, Result
-from optzero.factory.minimize.robust import NEEDS_RESIDUALS, Robust
-from optzero.factory.minimize.tolerances import GradientTest, Reading, Stall, penalties_of
-from optzero.factory.modular import Modular, Source, build
+from optzero.minimization.arguments import check, read_bounds
+from optzero.minimization.fit import Fit
+from optzero.minimization.result import Reason, Result
+from optzero.minimization.robust import NEEDS_RESIDUALS, Robust
+from optzero.minimization.tolerances import GradientTest, Reading, Stall, penalties_of
 from optzero.nodes.control.routing import Switch
+from optzero.optimizer.modular import Modular, Source, build
 
 MAX_STEPS = 500
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from optzero.checkpoint import header as checkpoint
 from optzero.config.document import Document
 from optzero.config.load import sources
 from optzero.config.plain import plain
@@ -26,9 +27,9 @@ from optzero.engine.monitor import Monitor
 from optzero.engine.node_view import NodeView
 from optzero.engine.run_info import RunInfo
 from optzero.engine.state import floats
-from optzero.factory import checkpoint
-from optzero.factory.explain import explain, summary
-from optzero.factory.groups import (
+from optzero.hosts.frames import called_from, unwrapping
+from optzero.hosts.wrappers import partition_of
+from optzero.model.groups import (
     KEY,
     SCHEDULED_LR,
     defaults_of,
@@ -36,11 +37,10 @@ from optzero.factory.groups import (
     note_of,
     warn_of_idle_rules,
 )
-from optzero.factory.hosts import called_from, unwrapping
-from optzero.factory.loading import copied, load
-from optzero.factory.params import Passed, read_params
-from optzero.factory.stepping import Stepping
-from optzero.factory.wrappers import partition_of
+from optzero.model.params import Passed, read_params
+from optzero.optimizer.explain import explain, summary
+from optzero.optimizer.loading import copied, load
+from optzero.optimizer.stepping import Stepping
 
 log = logging.getLogger("optzero")
 
@@ -146,7 +146,9 @@ class Spec:
 
 
 # Loading one runs nothing that it names, so a checkpoint that holds one stays `weights_only`.
-torch.serialization.add_safe_globals([Spec, (Spec, "optzero.factory.spec.Spec")])
+torch.serialization.add_safe_globals(
+    [Spec, (Spec, "optzero.factory.spec.Spec"), (Spec, "optzero.factory.modular.Spec")]
+)
 
 
 class Modular(Stepping):

@@ -12,9 +12,9 @@ from optzero.core.node import Trait, any_has
 from optzero.core.objective import Objective
 from optzero.engine.autocast import in_special_mode, outside_autograd, shielded
 from optzero.engine.engine import Engine
-from optzero.factory.binding import Bound
-from optzero.factory.groups import show_rates
-from optzero.factory.hosts import warn_if_lightning_ignores_modes
+from optzero.hosts.frames import warn_if_lightning_ignores_modes
+from optzero.model.groups import show_rates
+from optzero.optimizer.binding import Bound
 
 _RUN_OUT = (
     "The schedule of lr has ended at zero, so these steps change nothing. Raise total_steps; when "

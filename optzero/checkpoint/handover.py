@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
+from optzero.checkpoint.header import refusal
+from optzero.checkpoint.matching import path_of
 from optzero.core.node import label, walk
 from optzero.engine.engine import PRESENT, Engine
 from optzero.engine.state.floats import BITS
 from optzero.engine.state.params import SHARED
 from optzero.engine.state.rounding import ROUNDING
 from optzero.engine.state.store import MISSING, Saved
-from optzero.factory.checkpoint import refusal
-from optzero.factory.matching import path_of
 
 
 class Handover:

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
-from optzero.factory.minimize.fit import Fit, Linearised
-from optzero.factory.modular import Modular
+from optzero.minimization.fit import Fit, Linearised
+from optzero.optimizer.modular import Modular
 
 Reason = Literal[
     "gtol",

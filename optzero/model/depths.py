@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from optzero.core.errors import ConfigError
-from optzero.factory.roles import BLOCK_LISTS, Infos
+from optzero.model.roles import BLOCK_LISTS, Infos
 
 _HOW = "Name them with globs, as in `layer_decay: {factor: 0.75, blocks: 'encoder.layers.*'}`."
 # Some models, as OPT does, make these before the blocks that they follow.

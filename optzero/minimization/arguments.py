@@ -14,7 +14,7 @@ from optzero.core.node import Chain
 from optzero.core.separable import rounded_inwards
 from optzero.engine.constraints.region import Interval
 from optzero.engine.distributed import is_sharded
-from optzero.factory.minimize.robust import LOSSES
+from optzero.minimization.robust import LOSSES
 
 
 def check(closure: object, **given: Any) -> None:

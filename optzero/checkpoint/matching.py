@@ -3,8 +3,8 @@
 from collections.abc import Container
 from itertools import product
 
+from optzero.checkpoint.header import Header, tree_difference
 from optzero.engine.state.params import SHARED
-from optzero.factory.checkpoint import Header, tree_difference
 
 Paths = dict[str, list[str]]
 """For the path of each saved node, the paths here that get its buffers: perhaps none, or many."""

@@ -27,9 +27,9 @@ from optzero.core.node import (
     walk,
 )
 from optzero.engine.torch_compat import is_flattened_by_fsdp
-from optzero.factory.groups import KEY, note_of
-from optzero.factory.params import Passed
-from optzero.factory.roles import Infos
+from optzero.model.groups import KEY, note_of
+from optzero.model.params import Passed
+from optzero.model.roles import Infos
 
 FORMAT = 2
 _OPTIONS = ("lr", "seed", "state_dtype", "rounding", "lr_scale", "total_steps")

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optzero.checkpoint.header import refusal
+from optzero.checkpoint.torch_twins import NESTEROV, TWINS, Group, Part
 from optzero.config.plain import plain
 from optzero.core.blueprint import Blueprint
 from optzero.core.node import Chain, Node, label, walk, word_fields
 from optzero.engine.closure.call import as_real
 from optzero.engine.state.hyperparameters import in_group, taken_words
-from optzero.factory.checkpoint import refusal
-from optzero.factory.groups import KEY, note_of, settings_of
-from optzero.factory.torch_twins import NESTEROV, TWINS, Group, Part
+from optzero.model.groups import KEY, note_of, settings_of
 
 
 @dataclass(frozen=True)

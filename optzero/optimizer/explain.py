@@ -25,8 +25,8 @@ from optzero.engine.fused.stage import FusedStage
 from optzero.engine.stages.container import ContainerStage
 from optzero.engine.state.hyperparameters import GroupSettings
 from optzero.engine.state.params import Param
-from optzero.factory.courses import courses
-from optzero.factory.groups import overrides_of, settings_of
+from optzero.model.groups import overrides_of, settings_of
+from optzero.optimizer.courses import courses
 
 _MOST_NAMES = 100
 _COLUMNS = 40

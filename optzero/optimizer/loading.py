@@ -9,6 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optzero.checkpoint import header as checkpoint
+from optzero.checkpoint.from_torch import Twin
+from optzero.checkpoint.handover import Handover
+from optzero.checkpoint.header import Groups, Header, Progress, refusal
+from optzero.checkpoint.matching import match, moved_header, moved_keys, path_of
 from optzero.config.resolve.resolver import Resolved
 from optzero.core.blueprint import Blueprint
 from optzero.core.kinds import Container
@@ -19,15 +24,10 @@ from optzero.engine.distributed import local
 from optzero.engine.engine import Engine
 from optzero.engine.state.hyperparameters import taken_words
 from optzero.engine.state.rounding import LOW_PRECISION
-from optzero.factory import checkpoint
-from optzero.factory.binding import Bound
-from optzero.factory.checkpoint import Groups, Header, Progress, refusal
-from optzero.factory.from_torch import Twin
-from optzero.factory.groups import KEY, divided, note_of
-from optzero.factory.handover import Handover
-from optzero.factory.identities import overruling, regrouped, saved_identities, treatment
-from optzero.factory.matching import match, moved_header, moved_keys, path_of
-from optzero.factory.roles import Infos
+from optzero.model.groups import KEY, divided, note_of
+from optzero.model.roles import Infos
+from optzero.optimizer.binding import Bound
+from optzero.optimizer.identities import overruling, regrouped, saved_identities, treatment
 
 
 @dataclass(frozen=True)

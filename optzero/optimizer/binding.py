@@ -24,9 +24,15 @@ from optzero.engine.run_info import RunInfo
 from optzero.engine.state.hyperparameters import Hyperparameters
 from optzero.engine.state.params import SHARED, Param
 from optzero.engine.state.store import MISSING, Saved
-from optzero.factory.edits import check_new_keys, restart_reshaped
-from optzero.factory.groups import KEY, doubts, rules_of, settings_of, show_rates
-from optzero.factory.params import (
+from optzero.hosts.wrappers import (
+    FLAT_SHARDS,
+    Partition,
+    are_flat_shards,
+    check_blueprint,
+    check_engine,
+)
+from optzero.model.groups import KEY, doubts, rules_of, settings_of, show_rates
+from optzero.model.params import (
     Passed,
     batch_norms,
     identified,
@@ -35,14 +41,8 @@ from optzero.factory.params import (
     refuse_shared_memory,
     warn_of_guesses,
 )
-from optzero.factory.roles import Infos
-from optzero.factory.wrappers import (
-    FLAT_SHARDS,
-    Partition,
-    are_flat_shards,
-    check_blueprint,
-    check_engine,
-)
+from optzero.model.roles import Infos
+from optzero.optimizer.edits import check_new_keys, restart_reshaped
 
 
 class Config(Protocol):

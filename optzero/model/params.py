@@ -14,9 +14,9 @@ from optzero.core.node import Trait, any_has, walk
 from optzero.core.selector import ParamInfo, Selector
 from optzero.engine.distributed import local
 from optzero.engine.state.params import Param
-from optzero.factory.depths import depths
-from optzero.factory.owners import find_models, hidden_from_search, inner_networks
-from optzero.factory.roles import Infos, described, guess_roles, owned, record
+from optzero.model.depths import depths
+from optzero.model.owners import find_models, hidden_from_search, inner_networks
+from optzero.model.roles import Infos, described, guess_roles, owned, record
 
 
 @dataclass

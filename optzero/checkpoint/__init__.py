@@ -1,0 +1,1 @@
+"""The checkpoint format, and how a saved run is fitted to an optimizer."""

@@ -1,1 +1,0 @@
-"""From a config and parameters to an optimizer."""

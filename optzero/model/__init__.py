@@ -1,0 +1,1 @@
+"""Finds the model that owns some parameters, and what each of them is to it."""

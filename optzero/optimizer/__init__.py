@@ -1,0 +1,1 @@
+"""`Spec`, a validated config, and `Modular`, the optimizer that it makes."""
