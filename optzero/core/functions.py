@@ -24,7 +24,7 @@ def as_function(value: object) -> Callable[..., Any]:
         return value
     name = str(value)
     if name.removeprefix("torch.") not in functions:
-        nodes._load_plugins()
+        nodes.load_plugins()
     found = functions.get(name) or functions.get(name.removeprefix("torch."))
     if found is None:
         raise ValueError(

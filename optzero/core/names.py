@@ -4,12 +4,12 @@ Nodes look up their children here, so this module cannot know the class `Node`.
 `optzero.core.registry` offers the same table with its type.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any, TypeVar, overload
 
 from optzero.core.errors import suggest, warn
-from optzero.core.reserved import RESERVED
 
 T = TypeVar("T", bound=Callable[..., Any])
 N = TypeVar("N", bound=type)
@@ -22,9 +22,6 @@ def spelling(name: str) -> str:
     return name.replace("_", "").lower()
 
 
-_RESERVED = frozenset(map(spelling, RESERVED.split()))
-
-
 class Registrable:
     """The base of `Node`: a class that `register` takes."""
 
@@ -33,37 +30,33 @@ class Registry(Mapping[str, N]):
     """A read-only mapping from name to node class. Look-ups ignore case and underscores."""
 
     def __init__(self) -> None:
-        self._names: dict[str, N] = {}
+        self._names: dict[str, str] = {}  # Both by `spelling`.
         self._spellings: dict[str, N] = {}
-        self._plugins_loaded = False
+        self._plugins: list[EntryPoint] | None = None  # Those that are still to be loaded.
 
     def __getitem__(self, name: str) -> N:
-        key = spelling(str(name))
-        if key not in _RESERVED:
-            self._load_plugins()
-        if key not in self._spellings:
+        if name not in self:
             raise KeyError(f"There is no node called {name}.{suggest(name, self)}")
-        return self._spellings[key]
+        return self._spellings[spelling(str(name))]
 
     def __contains__(self, name: object) -> bool:
-        key = spelling(str(name))
-        if key not in _RESERVED:
-            self._load_plugins()
-        return key in self._spellings
+        self.load_plugins()
+        return spelling(str(name)) in self._spellings
 
     def __iter__(self) -> Iterator[str]:
-        self._load_plugins()
-        return iter(sorted(self._names))
+        self.load_plugins()
+        return iter(sorted(self._names.values()))
 
     def __len__(self) -> int:
-        self._load_plugins()
+        self.load_plugins()
         return len(self._names)
 
     def _add(self, node: N) -> None:
+        """A user's node replaces a built-in one, so that no upgrade takes a name from a user."""
         names = (node.__name__, *vars(node).get("aliases", ()))
         for name in names:
             holder = self._spellings.get(spelling(name))
-            if _is_built_in(holder) and not _is_built_in(node) and spelling(name) not in _RESERVED:
+            if _is_built_in(holder) and not _is_built_in(node):
                 warn(
                     f"{node.__module__}.{name} replaces optzero's own node of that name, in "
                     "presets too. To have both, rename it."
@@ -71,17 +64,20 @@ class Registry(Mapping[str, N]):
             else:
                 _check_free(name, holder, node)
         for name in names:
-            self._names[name] = self._spellings[spelling(name)] = node
+            self._names[spelling(name)], self._spellings[spelling(name)] = name, node
 
-    def _load_plugins(self) -> None:
-        """Done on first need, since a plugin imports optzero, and listing packages is slow."""
-        if self._plugins_loaded:
-            return
-        self._plugins_loaded = True
-        for entry in entry_points(group=ENTRY_POINTS):
+    def load_plugins(self) -> None:
+        """Registers what installed packages list as entry points, at the first look-up.
+
+        A plugin that looks a node up while it is itself being imported waits for a later look-up.
+        """
+        waiting = entry_points(group=ENTRY_POINTS) if self._plugins is None else self._plugins
+        self._plugins = []
+        for entry in waiting:
             try:
-                loaded = entry.load()
-                if callable(loaded):
+                if _being_imported(entry.module.partition(".")[0]):
+                    self._plugins.append(entry)
+                elif callable(loaded := entry.load()):
                     register(loaded, name=None if isinstance(loaded, type) else entry.name)
             except Exception as error:
                 warn(f"The plugin {entry.value} failed to load, so its nodes are missing: {error}")
@@ -98,7 +94,20 @@ def register(*, name: str) -> Callable[[T], T]: ...
 def register(thing: Any = None, *, name: str | None = None) -> Any:
     """Makes a node class, or a function, usable from configs. Also a decorator.
 
-    A node goes by its class's name, and a function by `name` or else its own.
+    Args:
+        thing: A subclass of a kind of node, which goes by its class's name, or a function.
+        name: What configs call a function. By default its own name.
+
+    Returns:
+        `thing`, unchanged.
+
+    Raises:
+        ValueError: If another user's node, or another function, has the name. A built-in node
+            gives way, with a warning.
+
+    Example:
+        >>> optzero.register(torch.nn.functional.softsign)
+        >>> optzero.Spec(lr=0.1, chain=[{"UnaryLambda": "softsign"}])
     """
     if thing is None:
         return lambda decorated: register(decorated, name=name)
@@ -115,6 +124,11 @@ def register(thing: Any = None, *, name: str | None = None) -> Any:
     else:
         raise TypeError(f"register takes a subclass of a node kind or a function, not {thing!r}.")
     return thing
+
+
+def _being_imported(package: str) -> bool:
+    modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] == package]
+    return any(getattr(getattr(m, "__spec__", None), "_initializing", False) for m in modules)
 
 
 def _is_built_in(node: type | None) -> bool:
