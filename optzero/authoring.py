@@ -5,6 +5,7 @@ from pydantic import Field
 from optzero import linalg
 from optzero.core.bounds import Bounds
 from optzero.core.curvature import Curvature, Factor
+from optzero.core.curve import curve
 from optzero.core.errors import suggest, warn
 from optzero.core.fields import (
     Beta,
@@ -129,6 +130,7 @@ __all__ = [
     "WholeVector",
     "WholeVectorState",
     "action",
+    "curve",
     "full",
     "identity",
     "label",

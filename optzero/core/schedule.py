@@ -3,17 +3,17 @@
 import math
 from bisect import bisect_left
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
+from optzero.core.curve import Decay, curve
 from optzero.core.errors import ConfigError, shown
 from optzero.core.fields import Static
 from optzero.core.node import Node, Trait, child_fields, label, replaced
 from optzero.core.validation import Settings, annotations
 
 Length = Annotated[float, Field(ge=0)]
-Decay = Literal["linear", "cosine", "power", "exponential", "inverse_sqrt"]
 
 _DEPENDENT_KEYS = {
     "warmup": {"start", "start_factor"},
@@ -22,7 +22,7 @@ _DEPENDENT_KEYS = {
 
 
 class Curve(Settings):
-    """Rises in a line from its start to the configured value, holds it, and falls to its end."""
+    """One entry of `schedules`: a warm-up to the configured value, and a decay from it."""
 
     warmup: Length | None = Field(None, description="Steps of the rise; below 1, a share of all.")
     start: float | None = Field(None, description="The value from which it rises. By default 0.")
@@ -75,25 +75,22 @@ class Curve(Settings):
         if self.points:
             return value * _between([(_steps(s, total), f) for s, f in self.points], step)
         warmup, held = self._phases(total)
-        if step < warmup:
-            start = self.start if self.start is not None else value * (self.start_factor or 0)
-            return start + (value - start) * step / warmup
-        fallen = step - 1 - held  # The first step of the fall still gets the whole value.
-        if self.decay is None or fallen <= 0:
-            return value
-        end = self.end if self.end is not None else value * (self.end_factor or 0)
-        if self.decay == "inverse_sqrt":
-            return end + (value - end) * math.sqrt(max(held, 1) / (max(held, 1) + fallen))
-        assert total is not None
-        left = max(0.0, 1 - fallen / (total - held))
-        if self.decay == "exponential":
-            return float(value**left * end ** (1 - left)) if value > 0 else 0.0
-        height = (1 - math.cos(math.pi * left)) / 2 if self.decay == "cosine" else left
-        return float(end + (value - end) * height ** (self.power or 1))
+        return curve(
+            step,
+            warmup=warmup,
+            decay=self.decay,
+            hold_until=held,
+            total=total,
+            start=self.start if self.start is not None else value * (self.start_factor or 0),
+            peak=value,
+            end=self.end if self.end is not None else value * (self.end_factor or 0),
+            power=self.power or 1,
+        )
 
     def turns(self, total: int | None) -> list[int]:
-        """The steps between which it is monotonic. From the last on, only `inverse_sqrt` moves.
+        """The steps at which the schedule turns, and so takes its extreme values.
 
+        After the last of them it is constant, unless its decay is `inverse_sqrt`.
         Raises ValueError if its phases do not fit into `total`.
         """
         if self.points:
@@ -119,11 +116,11 @@ class Curve(Settings):
 
 
 Schedules = Mapping[str, Curve | None]
-"""By what they move: `lr`, one of torch's words, or `Label.field`. None switches one off."""
+"""Schedules by their target: `lr`, `weight_decay` and the like, or `Label.field`. None is off."""
 
 
 def _steps(length: float, total: int | None) -> int:
-    """A share is rounded up, as transformers does, but not for the error of a product."""
+    """A length in steps. A share is rounded up, as in transformers, but 0.07 of 100 is still 7."""
     return math.ceil(round(length * (total or 0), 6)) if 0 < length < 1 else int(length)
 
 
@@ -136,7 +133,10 @@ def _between(points: list[tuple[int, float]], step: int) -> float:
 
 
 def curves_of(node: Node, schedules: Schedules, in_solver: bool = False) -> dict[str, Curve]:
-    """The schedule of each field of a node that has one. One by label beats one by word."""
+    """The schedule of each of a node's fields that has one.
+
+    A schedule given for the node's label overrides one given for `momentum`, say.
+    """
     found: dict[str, Curve | None] = {
         field: schedules[word]
         for word, field in ({} if in_solver else node.words).items()
@@ -145,13 +145,13 @@ def curves_of(node: Node, schedules: Schedules, in_solver: bool = False) -> dict
     for field in type(node).model_fields:
         if (key := f"{label(node)}.{field}") in schedules:
             found[field] = schedules[key]
-    return {field: curve for field, curve in found.items() if curve is not None}
+    return {field: each for field, each in found.items() if each is not None}
 
 
 def scheduled_fields(
     node: Node, written: Node, curves: Mapping[str, Curve], step: int, total: int | None
 ) -> dict[str, float]:
-    """The values at a step, for a group's `node` and the chain's `written` one.
+    """The scheduled fields at a step. `node` has a group's settings, and `written` the chain's.
 
     A field that only the group has set to 0 stays there, as the weight decay of biases must.
     """
@@ -177,7 +177,7 @@ def check_field(node: Node, field: str) -> None:
 
 def check_values(node: Node, written: Node, curves: Mapping[str, Curve], total: int | None) -> None:
     """Raises ValueError if the schedules ever give the node values that it cannot take."""
-    for step in sorted({step for curve in curves.values() for step in curve.turns(total)}):
+    for step in sorted({step for each in curves.values() for step in each.turns(total)}):
         values = scheduled_fields(node, written, curves, step, total)
         try:
             changed = replaced(node, **values)
@@ -193,9 +193,10 @@ def check_values(node: Node, written: Node, curves: Mapping[str, Curve], total: 
             )
 
 
-def check_rate(curve: Curve, lr: float, total: int | None) -> None:
-    for step in curve.turns(total):
-        if (rate := curve.at(step, lr, total)) < 0:
+def check_rate(schedule: Curve, lr: float, total: int | None) -> None:
+    """Raises ValueError if the schedule ever makes `lr` negative."""
+    for step in schedule.turns(total):
+        if (rate := schedule.at(step, lr, total)) < 0:
             raise ValueError(f"at step {step}, lr would be {rate:g}. It cannot be negative.")
 
 

@@ -1,6 +1,5 @@
 """The learning rate, and factors on it."""
 
-import math
 from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
@@ -13,6 +12,7 @@ from optzero.authoring import (
     SearchRange,
     Share,
     Trait,
+    curve,
     register,
 )
 
@@ -70,7 +70,7 @@ class Warmup(_Factor):
     example = {"lr": 0.01, "chain": ["Adam", {"Warmup": 5}]}
 
     def _factor(self, step: int) -> float:
-        return min(1.0, step / self.steps)
+        return curve(step, warmup=self.steps)
 
 
 @register
@@ -115,11 +115,12 @@ class Schedule(_Factor):
         return self
 
     def _factor(self, step: int) -> float:
-        if step <= self.warmup_steps:
-            return step / self.warmup_steps
-        length = float(self.total_steps - self.warmup_steps)
-        if self.kind == "wsd":
-            length *= self.decay_share or 0.2
-        left = min(1.0, max(0.0, (self.total_steps - step + 1) / length))
-        height = (1 - math.cos(math.pi * left)) / 2 if self.kind == "cosine" else left
-        return self.final + (1 - self.final) * height
+        falling = (self.decay_share or 0.2) if self.kind == "wsd" else 1
+        return curve(
+            step,
+            warmup=self.warmup_steps,
+            decay="cosine" if self.kind == "cosine" else "linear",
+            hold_until=self.total_steps - falling * (self.total_steps - self.warmup_steps),
+            total=self.total_steps,
+            end=self.final,
+        )
