@@ -3,5 +3,5 @@
 import torch
 
 
-def meet(optimizer: torch.optim.Optimizer) -> None:
+def meet(optimizer: torch.optim.Optimizer, stepping: bool = False) -> None:
     """Adapts an optimizer and the host on the call stack to each other."""
