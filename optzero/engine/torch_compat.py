@@ -27,6 +27,8 @@ copy_all: Callable[[Sequence[Tensor], Sequence[Tensor]], Any] = (
 )
 """Copies many tensors in one call. Without torch's own, it is a slower loop."""
 
+_norms = _find("torch", "_foreach_norm") or (lambda tensors: [part.norm() for part in tensors])
+
 write_count: Callable[[Tensor], int] = (
     attrgetter("_version") if hasattr(Tensor, "_version") else lambda _: 0
 )
@@ -153,3 +155,8 @@ def compile_graph(
     with tracing(TracingContext(fakes[0].fake_mode)), cache, _whole_registers(halves):
         run: Callable[..., Sequence[Tensor]] = inductor(graph, fakes, options)
     return run
+
+
+def norms_of(tensors: list[Tensor]) -> Tensor:
+    """The 2-norm of each tensor. Without torch's own function, each takes a launch."""
+    return torch.stack(_norms(tensors))

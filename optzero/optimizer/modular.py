@@ -443,6 +443,7 @@ class Optimizer(Modular):
         unknown_keys: Any = UNSET,
         prepend: Any = UNSET,
         append: Any = UNSET,
+        lr_like: Any = UNSET,
         lr_scale: Any = UNSET,
         layer_decay: Any = UNSET,
         schedules: Any = UNSET,

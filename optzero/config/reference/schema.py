@@ -34,6 +34,9 @@ def json_schema() -> Schema:
         **dict.fromkeys(("chain", "prepend", "append"), _ref("chain")),
         "schedules": _ref("schedules"),
         "layer_decay": _any(_field(LayerDecay, "factor"), _closed(_fields(LayerDecay)), _NULL),
+        "lr_like": _any(
+            {"enum": [*preset_names(), None]}, {"type": "object"}, _ref("interpolation")
+        ),
         "nodes": _any(
             _table(_any(_ref("typed"), {"not": _HAS_TYPE})), _NULL, _ref("interpolation")
         ),

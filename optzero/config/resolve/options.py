@@ -13,7 +13,17 @@ from optzero.core.errors import ConfigError, shown, suggest
 from optzero.core.registry import registry
 from optzero.core.validation import Settings
 
-STRUCTURE = ("preset", "chain", "prepend", "append", "nodes", "groups", "schedules", "layer_decay")
+STRUCTURE = (
+    "preset",
+    "chain",
+    "prepend",
+    "append",
+    "nodes",
+    "groups",
+    "schedules",
+    "layer_decay",
+    "lr_like",
+)
 IGNORED = ("_target_", "_partial_", "_recursive_", "_convert_", "fused", "foreach")
 IGNORED_IF_FALSE = {
     "amsgrad": "Set it on a node that has the field, under `nodes`.",

@@ -16,14 +16,17 @@ from optzero.config.resolve.claims import conflict, strongest
 from optzero.config.resolve.groups import GroupReader
 from optzero.config.resolve.labels import Entry, canonical, fields_in, read_table
 from optzero.config.resolve.lint import Linter
+from optzero.config.resolve.lr_like import with_lr_like
 from optzero.config.resolve.options import Options, Words, check_keys, read_values
 from optzero.config.resolve.routes import needs_lr, with_lr
 from optzero.config.resolve.schedules import check_schedules, read_schedules
 from optzero.config.resolve.words import check_taken, takers
 from optzero.core.blueprint import Blueprint, LayerDecay
-from optzero.core.errors import ConfigError, Fault
+from optzero.core.errors import ConfigError, Fault, shown
 from optzero.core.node import WORDS, Chain
 from optzero.nodes.step_size.step_size import LR
+
+_NOT_OF_A_REFERENCE = ("groups", "schedules", "layer_decay", "lr_scale", "lr_like")
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,12 @@ def resolve(*documents: Document) -> Resolved:
         _check_options(options, chain, keys["chain"], top, findings)
 
     values = {name: given.value for name, given in options.items()}
-    finished, lr = with_lr(chain), values.get("lr", 1.0)
+    like = _merged(layers, "lr_like")
+    sized = None
+    if intact and like is not None and like.value is not None:
+        values["lr_like"] = like.value
+        sized = findings.attempt(like, lambda value: with_lr_like(chain, _reference(value)))
+    finished, lr = with_lr(sized or chain), values.get("lr", 1.0)
     total = values.get("total_steps")
     schedules = read_schedules(_merged(layers, "schedules"), finished, findings) if intact else {}
     check_schedules(schedules, finished, lr, total, findings)
@@ -101,6 +109,16 @@ def _merged(layers: Sequence[Given], key: str) -> Given | None:
 
     having = [layer[key] for layer in layers if key in layer.value]
     return having[-1].holding(reduce(merge, (given.value for given in having))) if having else None
+
+
+def _reference(config: Any) -> Chain:
+    """The chain of the optimizer that `lr_like` names."""
+    config = {"preset": config} if isinstance(config, str) else config
+    if not isinstance(config, dict):
+        raise ValueError(f"expected a preset such as adamw, or a config, not {shown(config)}.")
+    if extra := [key for key in config if key in _NOT_OF_A_REFERENCE]:
+        raise ValueError(f"{extra[0]} belongs beside lr_like, and applies on top of it.")
+    return resolve(Document(config)).blueprint.chain
 
 
 def _layer_decay(given: Given | None, findings: Findings) -> LayerDecay | None:

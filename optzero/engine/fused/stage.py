@@ -9,7 +9,17 @@ from torch import Tensor
 from optzero.core.errors import ConfigError
 from optzero.core.flow import Flow
 from optzero.core.kinds import Pointwise, Proximal, shares_a_slot
-from optzero.core.node import Chain, Child, Node, Trait, child_fields, label, map_children, walk
+from optzero.core.node import (
+    Chain,
+    Child,
+    Node,
+    Role,
+    Trait,
+    child_fields,
+    label,
+    map_children,
+    walk,
+)
 from optzero.core.slots import Slot
 from optzero.core.space import Tensors, masked
 from optzero.core.state import PointwiseState, ProximalState
@@ -22,6 +32,7 @@ from optzero.engine.fused.layout import Layout, tensor_slots
 from optzero.engine.fused.passes import SHIFT, FusedNode, Measure, Needs, Pause, Tile, try_out
 from optzero.engine.fused.reductions import combine, fill_in_scalars, nothing
 from optzero.engine.fused.scalars import TensorsAsNumbers
+from optzero.engine.stages.sample import Sampler, samples
 from optzero.engine.stages.stage import Runtime, Stage, added, grouped, runs_as
 from optzero.engine.state import codes
 from optzero.engine.state.hyperparameters import Site
@@ -32,7 +43,7 @@ from optzero.engine.state.store import Reserved, buffers
 
 def fusable(chain: Sequence[Node]) -> bool:
     """Whether every node in a chain, at any depth, is pointwise."""
-    return all(runs_as(node, Pointwise) for _, node in walk(chain))
+    return all(runs_as(node, Pointwise) and not samples(node) for _, node in walk(chain))
 
 
 class FusedStage(Stage):
@@ -55,6 +66,8 @@ class FusedStage(Stage):
         self._outside: dict[str, Stage] = {}
         self._called: set[str] = set()
         self._lands = False
+        sampled = sites and samples(sites[0].node)
+        self._sampler = Sampler(runtime, params, sites[0]) if sampled else None
         self.fused = [self._fuse(site) for site in sites]
         self._all = joined(params, runtime.store.anchor)
         for site in filter(lambda site: shares_a_slot(site.node), self.sites):
@@ -174,7 +187,10 @@ class FusedStage(Stage):
 
         def operand(place: str, marker: Child, chain: Chain) -> str | list[FusedNode]:
             at = f"{site.path}.{place}."
-            if not chain or (fusable(chain) and runtime.monitor is None):
+            if marker.role is Role.SOLVER:  # The sampler runs it.
+                return []
+            measured = not index and self._sampler is not None and not self._sampler.predicts
+            if not chain or (fusable(chain) and runtime.monitor is None and not measured):
                 sites = [Site(node, f"{at}{i}", site.in_solver) for i, node in enumerate(chain)]
                 return [self._fuse(child) for child in sites]
             name = f"operand {len(self._outside)}"
@@ -292,6 +308,8 @@ class FusedStage(Stage):
         for name, stage in self._outside.items():
             if name not in self._called:
                 sources[name] = self.space.filled(stage(flow).updates)
+        if self._sampler is not None:
+            self._sampler.update(flow, sources.get("operand 0"))
         if "grad" in self.reads and flow.rewritten is not None:
             sources["grad"] = self.space.filled(flow.objective.grads)
         if self.final or "param" in self.reads:

@@ -1,11 +1,16 @@
 """Nodes that take the direction of one tensor and the size of another."""
 
+from collections.abc import Mapping
+from typing import Annotated
+
 import torch
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 
 from optzero.authoring import (
+    Beta,
     Chain,
+    Container,
     Distribution,
     Floor,
     Inner,
@@ -16,8 +21,14 @@ from optzero.authoring import (
     Pointwise,
     PointwiseState,
     Positive,
+    SearchRange,
+    Slot,
+    Solver,
     Trait,
+    label,
     register,
+    scalar,
+    walk,
 )
 from optzero.nodes.norms.measuring import ByNorm
 
@@ -36,6 +47,10 @@ class _Graft(ByNorm):
 class Graft(_Graft):
     """`direction * ‖magnitude‖ / ‖direction‖`, tensor by tensor (Agarwal et al., 2020).
 
+    With `like` in place of `magnitude`, that chain runs only on a fixed sample of each tensor's
+    entries, at almost no cost. Both norms are then taken there and smoothed over steps, so the
+    direction keeps its own changes of size. The top-level key `lr_like` makes such a node.
+
     - Agarwal et al., 2020: <https://arxiv.org/abs/2002.11803>
     """
 
@@ -43,9 +58,18 @@ class Graft(_Graft):
     magnitude: Operand = Field(
         (), description="The chain whose norm it takes, or that norm as a number. Empty, `u`."
     )
+    like: Solver = Field(
+        (), description="In place of `magnitude`: a pointwise chain, with settings of its own."
+    )
+    sample: Annotated[int, SearchRange(256, 4096, log=True)] = Field(
+        1024, ge=1, description="With `like`: how many entries of each tensor it runs on."
+    )
+    smoothing: Beta = Field(0.9, description="With `like`: decay of the averages of both norms.")
     tensorwise: bool = Field(True, description="Whether each tensor has a norm of its own.")
     eps: Floor = Field(1e-12, description="Floor on the direction's norm.")
     example = {"lr": 0.01, "chain": [{"Graft": {"direction": "Identity", "magnitude": "Adam"}}]}
+
+    exempt = dict.fromkeys(("like", "sample", "smoothing"), "The example has a `magnitude`.")
 
     @field_validator("magnitude")
     @classmethod
@@ -54,7 +78,47 @@ class Graft(_Graft):
             raise ValueError(f"a number here is a norm, so it cannot be {magnitude:g}. Use Negate.")
         return magnitude
 
+    @field_validator("like")
+    @classmethod
+    def _check_pointwise(cls, like: Chain) -> Chain:
+        for _, node in walk(like):
+            kind = node.runs_as() if isinstance(node, Pointwise) else type(node)
+            needs_more = any(map(node.has, (Trait.USES_LR, Trait.LOSS, Trait.CLIPS)))
+            if needs_more or not issubclass(kind, Pointwise | Container):
+                raise ValueError(
+                    f"{label(node).rpartition('.')[2]} cannot run on a sample of entries. Name a "
+                    "pointwise optimizer whose steps are in proportion to lr, such as adamw or sgd."
+                )
+        return like
+
+    @model_validator(mode="after")
+    def _check_one_size(self) -> "Graft":
+        by_tensor = self.tensorwise and self.per != "row" and self.ord in (2, "rms")
+        if self.like and (self.magnitude != () or not by_tensor):
+            raise ValueError(
+                "`like` matches the 2-norm of each tensor, so leave out magnitude, ord, per and "
+                "tensorwise."
+            )
+        return self
+
+    def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
+        return {"factor": scalar(1.0)} if self.like else {}
+
+    def factors(self, norms: Tensor, sizes: Tensor) -> Tensor:
+        """With `like`: each tensor's factor, which the engine puts in the slot before `apply`.
+
+        `norms` has a row for each tensor: the norms of the direction and of `like` on its sample.
+        `sizes` has their averages, which are updated here. A tensor in whose sample nothing has
+        moved yet, as in a table with rare rows, takes the ratio of all the others.
+        """
+        moving = (norms != 0).all(1, keepdim=True)
+        sizes.lerp_(torch.where(moving, norms, sizes), 1 - self.smoothing)
+        own, target = torch.where(sizes != 0, sizes, sizes.sum(0)).unbind(1)
+        return torch.where(own != 0, target / own, 1)
+
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
+        if self.like:
+            return state.direction * state.factor
         direction, magnitude = state.direction, state.magnitude
         if isinstance(magnitude, Tensor):
             norm, magnitude = self.norms(state, direction, magnitude)

@@ -91,9 +91,13 @@ class Hyperball(Pointwise):
     at zero has no sphere, and steps by `lr * u`. Wen et al., 2025.
     """
 
-    traits = Trait.USES_LR | Trait.IGNORES_SCALE
+    relative: bool = Field(True, description="If false, the step before the return is `lr * u`.")
+    traits = Trait.USES_LR
     slots = {"radius": scalar(0.0)}
     example = {"lr": 0.01, "chain": ["Adam", "Hyperball"]}
+
+    def has(self, trait: Trait) -> bool:
+        return self.relative if trait is Trait.IGNORES_SCALE else super().has(trait)
 
     def coefficients(self, state: PointwiseState) -> dict[str, float]:
         return {"first": float(state.step == 1)}
@@ -102,8 +106,10 @@ class Hyperball(Pointwise):
         param = state.param
         pp, pu, uu = state.sum(param.square(), param * update, update.square(), tensorwise=True)
         state.radius = state.radius + pp.sqrt() * state.first
-        rate = torch.where(uu == 0, 0, state.radius * state.lr / uu.sqrt())
-        reached = (pp - 2 * rate * pu + rate.square() * uu).clamp(min=0).sqrt()  # ‖p - rate u‖
+        rate = state.lr
+        if self.relative:
+            rate = torch.where(uu == 0, 0, state.radius * state.lr / uu.sqrt())
+        reached = (pp - 2 * rate * pu + rate * rate * uu).clamp(min=0).sqrt()  # ‖p - rate u‖
         shrink = torch.where(reached == 0, 1, state.radius / reached)
         step = param * (1 - shrink) + update * (rate * shrink)
         return torch.where(state.radius == 0, update * state.lr, step)

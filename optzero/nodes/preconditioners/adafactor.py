@@ -49,11 +49,16 @@ class Adafactor(PerTensor):
         "matrix",
         description="Of many axes: the first by all the others, or the last two, as in torch.",
     )
+    relative: bool = Field(
+        True, description="If false, the node gives the clipped direction, without `lr` or decay."
+    )
     words = {"weight_decay": "weight_decay"}
     stacks = True
     traits = Trait.USES_LR | Trait.IGNORES_SCALE | Trait.DECAYS
 
     def has(self, trait: Trait) -> bool:
+        if trait in (Trait.USES_LR, Trait.DECAYS):
+            return self.relative
         return self.factored == "matrix" if trait is Trait.MATRICES else super().has(trait)
 
     def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
@@ -77,6 +82,8 @@ class Adafactor(PerTensor):
             columns = state.columns.lerp_(square.mean(2, keepdim=True), weight)
             variance = rows / rows.mean(2, keepdim=True).clamp_(min=floor) * columns
         result: Tensor = variance.clamp_(min=floor**2).rsqrt_().view(update.shape).mul_(update)
+        if not self.relative:
+            return result.div_((_rms(result) / self.d).clamp_(min=1))
         size = _rms(state.param).clamp_(min=self.eps2) * min(state.lr, state.step**-0.5)
         result.mul_(size / (_rms(result) / self.d).clamp_(min=1))
         if self.weight_decay:

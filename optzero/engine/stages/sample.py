@@ -1,0 +1,163 @@
+"""Finds the factors of a `Graft` with `like`, from a fixed sample of each tensor's entries."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optzero.core.flow import Flow
+from optzero.core.kinds import Pointwise
+from optzero.core.node import Node, walk
+from optzero.core.slots import full
+from optzero.core.space import Tensors
+from optzero.engine.distributed.grid import Grid
+from optzero.engine.stages.stage import Runtime, Stage, grouped, runs_as
+from optzero.engine.stages.subspace import Map, Subspace
+from optzero.engine.state.hyperparameters import Site
+from optzero.engine.state.params import Param
+from optzero.engine.state.store import Store
+from optzero.engine.torch_compat import copy_all, norms_of
+from optzero.nodes.norms.grafting import Graft
+
+
+def samples(node: Node) -> bool:
+    """Whether the node needs a `Sampler`."""
+    return isinstance(node, Graft) and bool(node.like)
+
+
+class _Entries(NamedTuple):
+    """Where a tensor's sample lies on this rank."""
+
+    indices: Tensor | None  # Into the flat tensor or shard. None takes all of a small one.
+    here: Tensor | None = None  # For a shard: which entries of the sample those are.
+
+
+class Sampler(Stage):
+    """Runs the chain `like` on the sample, and writes each tensor's factor into the node's slot.
+
+    If the node's `direction` works entry by entry, it runs on the sample too. The factors are then
+    known beforehand, and the whole tensors need no further pass over memory. Every rank has the
+    whole sample, so its state needs no sharding.
+    """
+
+    def __init__(self, runtime: Runtime, params: Sequence[Param], site: Site) -> None:
+        super().__init__(runtime, params)
+        assert isinstance(site.node, Graft)
+        self._site, node = site, site.node
+        self._samples = [_record(param, node.sample, site.path) for param in params]
+        draw = cache(partial(_draw, node.sample, runtime.seed))
+        self._entries = [_entries(p, draw(math.prod(p.whole_shape), p.device)) for p in params]
+        self._sharded = grouped(
+            (i for i, own in enumerate(self._entries) if own.here is not None),
+            lambda i: (params[i].sharding, params[i].dtype, params[i].device),
+        )
+
+        eager = replace(runtime, compiled=False, monitor=None, buckets=True)
+        self._like = runtime.bind(eager, node.like, self._samples, f"{site.path}.like.", True)
+        self.predicts = self._works_by_entry(eager)
+        """Whether the factors can be found without the direction of the whole tensors."""
+        self._direction = self._bind_direction(eager, self._samples) if self.predicts else None
+
+        for sample in self._samples:
+            runtime.store.reserve(sample, site.key("sizes"), full(0.0, (2,)))
+        self._alike = [
+            (members, runtime.store.pack([self._samples[i] for i in members], site.key("sizes")))
+            for members in grouped(
+                range(len(params)), lambda i: (params[i].dtype, params[i].device)
+            )
+        ]
+
+    def update(self, flow: Flow, direction: Tensors | None) -> None:
+        """Finds this step's factors. `direction` is needed unless the sampler `predicts`."""
+        if self._direction is None:
+            assert direction is not None
+            inputs, steps = self._take(flow.updates, direction)
+        else:
+            [inputs] = self._take(flow.updates)
+        space = self._like.space
+        view = Map(space, flow.active, lambda tensors: self._take(tensors)[0], list)
+        sampled = Flow(Subspace(flow.objective, view), inputs)
+        if self._direction is not None:
+            steps = self._direction(sampled).updates
+        outputs = space.filled(steps), space.filled(self._like(sampled).updates)
+
+        store, key = self.runtime.store, self._site.key("factor")
+        node: Any = self._site.node
+        for members, sizes in self._alike:
+            norms = norms_of([output[i] for i in members for output in outputs])
+            factors = node.factors(norms.view(-1, 2), sizes.view(-1, 2))
+            copy_all([store.get(self.params[i], key) for i in members], factors.unbind())
+
+    def _take(self, *inputs: Tensors) -> list[Tensors]:
+        """The samples of several inputs. Ranks exchange theirs for all of them at once."""
+        taken = [list(map(_take, tensors, self._entries, self.params)) for tensors in inputs]
+        for members in self._sharded:
+            found = [
+                (own, i, part) for own in taken for i in members if (part := own[i]) is not None
+            ]
+            if found and (sharding := self.params[members[0]].sharding):
+                total = sharding.reduce(torch.cat([part for _, _, part in found]))
+                wholes = total.split([len(part) for _, _, part in found])
+                for (own, index, _), whole in zip(found, wholes, strict=True):
+                    own[index] = whole
+        return list(taken)
+
+    def _bind_direction(self, runtime: Runtime, samples: Sequence[Param]) -> Stage:
+        site: Any = self._site
+        at = f"{site.path}.direction."
+        return runtime.bind(runtime, site.node.direction, samples, at, site.in_solver)
+
+    def _works_by_entry(self, runtime: Runtime) -> bool:
+        node: Any = self._site.node
+        if not all(runs_as(inner, Pointwise) for _, inner in walk(node.direction)):
+            return False
+        # Only a bound stage knows whether its nodes take norms. This one's state is thrown away.
+        scratch = Store(defaultdict(dict), runtime.store.anchor, None, None)
+        trial = self._bind_direction(replace(runtime, store=scratch), self._samples)
+        return not any(getattr(stage, "measures", ()) for stage in trial.by_path().values())
+
+
+def _record(param: Param, most: int, path: str) -> Param:
+    """The record of a parameter's sample, whose state is whole and in full precision."""
+    sample = param.image((min(most, math.prod(param.whole_shape)),), f"{path}.0/")
+    return replace(sample, sharding=None, eight_bit=False, state_dtype=param.dtype)
+
+
+def _draw(most: int, seed: int, size: int, device: torch.device) -> Tensor:
+    """Flat indices: one from each of `most` equal stretches of a tensor, or all of a small one."""
+    if size <= most:
+        return torch.arange(size, device=device)
+    bounds = torch.arange(most + 1, device="cpu") * size // most
+    generator = torch.Generator().manual_seed(seed)
+    offsets = torch.randint(2**62, (most,), generator=generator, device="cpu") % bounds.diff()
+    return (bounds[:-1] + offsets).to(device)
+
+
+def _entries(param: Param, indices: Tensor) -> _Entries:
+    shape, grid = param.whole_shape, Grid.of(param.sharding)
+    boxes = grid and grid.boxes(shape, param.sharding)
+    if not grid or not boxes:
+        return _Entries(indices if len(indices) < math.prod(shape) else None)
+    here, within = torch.ones_like(indices, dtype=torch.bool), torch.zeros_like(indices)
+    for axis, start, length in zip(
+        torch.unravel_index(indices, shape), *boxes[grid.here], strict=True
+    ):
+        here &= (start <= axis) & (axis < start + length)
+        within = within * length + axis - start
+    return _Entries(within[here], here)
+
+
+def _take(tensor: Tensor | None, entries: _Entries, param: Param) -> Tensor | None:
+    """A tensor's sample. That of a shard has zeros for the entries of other ranks."""
+    if tensor is None:
+        return None
+    indices, here = entries
+    if here is None and param.sharding and param.shape != param.whole_shape:
+        tensor = param.sharding.gather(tensor, param.whole_shape)
+    sample = (tensor.flatten() if indices is None else tensor.take(indices)).to(param.dtype)
+    return sample if here is None else sample.new_zeros(len(here)).masked_scatter_(here, sample)
