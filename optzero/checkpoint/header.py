@@ -3,8 +3,9 @@
 import json
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from optzero.config.plain import plain
 from optzero.config.resolve.export import as_data, written_layer_decay
 from optzero.config.resolve.resolver import Resolved, resolve
 from optzero.config.resolve.schedules import as_table
+from optzero.core.blueprint import Blueprint
 from optzero.core.errors import ConfigError
 from optzero.core.functions import function_name
 from optzero.core.node import (
@@ -67,12 +69,20 @@ UPGRADES: Mapping[int, Callable[[Header], Header]] = {1: _from_format_1}
 """For each earlier format, the step from its header to that of the next."""
 
 
-class Progress(NamedTuple):
+@dataclass
+class Progress:
     """Where a run stands, apart from its buffers."""
 
     training: bool = True
     steps: int = 0
+    """How often `step` has been called. This drives all schedules."""
     supplied_total: int | None = None
+    """The length of the run, if the host has supplied it."""
+
+    def total_steps(self, blueprint: Blueprint) -> int | None:
+        """The length of the run: the host's, or else the config's."""
+        configured = blueprint.total_steps
+        return self.supplied_total or (configured if isinstance(configured, int) else None)
 
 
 def refusal(reason: str) -> ValueError:
@@ -120,7 +130,7 @@ def header(
             for info in [infos[tensor]]
         ],
         "host_groups": [len(group["params"]) for group in passed.groups] if known else None,
-        **progress._asdict(),
+        **vars(progress),
     }
 
 

@@ -49,10 +49,11 @@ def partition_of(params: Collection[Tensor]) -> Partition | None:
     return SOME_TENSORS if called_from("torch.distributed.optim.zero_redundancy") else None
 
 
-def are_flat_shards(new: Sequence[Tensor], old: Sequence[Tensor]) -> bool:
-    """Whether a host has put flat buffers in place of the parameters, as DeepSpeed does."""
+def partition_after_swap(old: Sequence[Tensor], new: Sequence[Tensor]) -> Partition | None:
+    """Notices a host that has put flat buffers in place of the parameters, as DeepSpeed does."""
     same_shapes = [tensor.shape for tensor in new] == [tensor.shape for tensor in old]
-    return bool(old) and not same_shapes and all(tensor.ndim == 1 for tensor in new)
+    flat = old and not same_shapes and all(tensor.ndim == 1 for tensor in new)
+    return FLAT_SHARDS if flat else None
 
 
 def check_blueprint(blueprint: Blueprint, partition: Partition | None) -> None:

@@ -37,6 +37,4 @@ def _switch(trainer: Any, training: bool) -> bool:
     before = [optimizer.training for optimizer in ours]
     for optimizer in ours:
         optimizer.train(training)
-        # The Tuner saves a checkpoint, and then trains with this callback removed.
-        optimizer._step_ends_eval = True
     return before != [optimizer.training for optimizer in ours]

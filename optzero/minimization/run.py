@@ -19,6 +19,7 @@ from optzero.minimization.result import Reason, Result
 from optzero.minimization.robust import NEEDS_RESIDUALS, Robust
 from optzero.minimization.tolerances import GradientTest, Reading, Stall, penalties_of
 from optzero.nodes.control.routing import Switch
+from optzero.optimizer.closures import repeating
 from optzero.optimizer.modular import Modular, Source, build
 
 MAX_STEPS = 500
@@ -71,7 +72,7 @@ def minimize(
     with shielded(closure) as own, _progress_bar(progress, steps) as show:
         run = _Run(optimizer, own, robust, max_evals, max_seconds)
         optimizer._ready().confine(read_bounds(bounds, run.names, chain))
-        with optimizer._repeating(run.closure) as objective:
+        with repeating(optimizer._binding, run.closure) as objective:
             watchers = [watcher for watcher in (show, callback) if watcher is not None]
             return run.result(run.descend(objective, steps, gtol, ftol, xtol, watchers))
 
@@ -145,7 +146,9 @@ class _Run:
                     return "ftol"
                 if xtol and (step < xtol * (xtol + here.point.abs())).all():
                     return "xtol"
-            if stall.reached(before, here, [why for why, _ in optimizer._run_info.stops.values()]):
+            if stall.reached(
+                before, here, [why for why, _ in optimizer._binding.run_info.stops.values()]
+            ):
                 return "gtol" if test.met_at_stall(here) else "stalled"
             return None
 
@@ -193,7 +196,7 @@ class _Run:
 
     def _is_past(self, deadline: float) -> bool:
         """By the clock of any rank, since all must leave a step together."""
-        engine = self._optimizer._engine
+        engine = self._optimizer._binding.engine
         assert engine is not None
         votes = torch.tensor(float(time.monotonic() > deadline), device=engine.params[0].device)
         return bool(engine.runtime.replicas.sum_(votes))
@@ -211,8 +214,10 @@ def _objects(watchers: list[Callable[[Result], object]], result: Result) -> bool
 
 def _names(optimizer: Modular) -> dict[Tensor, str]:
     """The parameters in the order in which they were given, which `groups` may have changed."""
-    given = [param for group in optimizer._passed.groups for param in group["params"]]
-    infos = optimizer._infos
+    given = [
+        param for group in optimizer._binding.roster.passed.groups for param in group["params"]
+    ]
+    infos = optimizer._binding.roster.infos
     return {p: next(iter(infos[p].names), f"parameter {i}") for i, p in enumerate(given)}
 
 

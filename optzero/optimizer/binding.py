@@ -1,310 +1,273 @@
-"""Keeps an optimizer's engine in step with whatever the host does to parameters and state."""
+"""Builds an optimizer's engine, and builds another when the host has changed what it runs on."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 from weakref import ref
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from optzero.checkpoint.header import Progress
+from optzero.checkpoint.loading import Loaded
+from optzero.checkpoint.target import Target
 from optzero.config.resolve.resolver import Resolved
 from optzero.core.blueprint import Blueprint
-from optzero.core.errors import ConfigError, LintWarning, StateWarning, warn
+from optzero.core.errors import ChainWarning, ConfigError, LintWarning, StateWarning, warn
 from optzero.core.node import Trait, any_has
-from optzero.core.selector import ParamInfo
 from optzero.engine.autocast import outside_autograd
-from optzero.engine.distributed import local
+from optzero.engine.distributed.replicas import Replicas
 from optzero.engine.engine import Engine
 from optzero.engine.monitor import Monitor
 from optzero.engine.run_info import RunInfo
 from optzero.engine.state.hyperparameters import Hyperparameters
 from optzero.engine.state.params import SHARED, Param
 from optzero.engine.state.store import MISSING, Saved
-from optzero.hosts.wrappers import (
-    FLAT_SHARDS,
-    Partition,
-    are_flat_shards,
-    check_blueprint,
-    check_engine,
-)
-from optzero.model.groups import KEY, doubts, rules_of, settings_of, show_rates
-from optzero.model.params import (
-    Passed,
-    batch_norms,
-    identified,
-    models_of,
-    read_params,
-    refuse_shared_memory,
-    warn_of_guesses,
-)
+from optzero.hosts.meeting import meet
+from optzero.hosts.wrappers import Partition, check_blueprint, check_engine, partition_after_swap
+from optzero.model.groups import defaults_of, doubts, settings_of, show_rates
+from optzero.model.params import read_params, refuse_shared_memory
 from optzero.model.roles import Infos
-from optzero.optimizer.edits import check_new_keys, restart_reshaped
+from optzero.optimizer.edits import check_new_keys, check_updatable, restart_reshaped
+from optzero.optimizer.guard import Guard, takes_part
+from optzero.optimizer.roster import Roster
 
 
-class Config(Protocol):
-    """What an optimizer's inner parts need of its `Spec`."""
+class Binding:
+    """Everything of a `Modular` besides torch's `param_groups`, `state` and `defaults`.
 
-    _resolved: Resolved
+    It refers to its optimizer weakly, so a dropped optimizer frees its state at once. Some hosts
+    wrap an optimizer in an object of its own class that forwards reads but not writes. A method
+    that is called on such a wrapper still reaches this one binding, and through it the optimizer.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        resolved: Resolved,
+        roster: Roster,
+        partition: Partition | None,
+        process_group: Any,
+    ) -> None:
+        self._optimizer = ref(optimizer)
+        self.resolved = resolved
+        self.roster = roster
+        self.partition = partition
+        """How a wrapper has divided the model among the ranks, if one has."""
+        self.routine = False
+        """Whether a step can go straight to `take_step`. The first cannot, nor one after a load."""
+        self.progress = Progress()
+        self.run_info = RunInfo(replicas=Replicas(process_group))
+        self.monitor: Monitor | None = None
+        self.engine: Engine | None = None
+        self.guard: Guard | None = None
+        """None forces a new engine."""
+        self.live: dict[Tensor, None] = {}
+        """The parameters that have state."""
+        self._order: Sequence[Tensor] = ()  # All parameters, when the engine was built.
+        self._keys: dict[Tensor, set[str]] = {}  # The keys of their state then.
+        self._warned: set[str] = set()
 
     @property
-    def _blueprint(self) -> Blueprint: ...
+    def optimizer(self) -> torch.optim.Optimizer:
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        return optimizer
 
+    @property
+    def blueprint(self) -> Blueprint:
+        return self.resolved.blueprint
 
-class Bound(torch.optim.Optimizer):
-    """The part of `Modular` that makes its engine, and knows when to make another."""
+    def params(self) -> list[Tensor]:
+        """All parameters, in the order of `param_groups`."""
+        return [param for group in self.optimizer.param_groups for param in group["params"]]
 
-    spec: Config
-    _passed: Passed  # The host's own groups, which a checkpoint may divide otherwise.
-    _infos: Infos
-    _live: dict[Tensor, None]  # The parameters that have state.
-    _models: Sequence[ref[nn.Module]]
-    _norms: Sequence[nn.Module]  # Whose running statistics a further evaluation must not change.
-    _engine: Engine | None
-    _monitor: Monitor | None
-    _run_info: RunInfo
-    _order: Sequence[Tensor] = ()  # The parameters of `param_groups` at the last binding.
-    _steps: int = 0  # How many steps have been taken. This drives all schedules.
-    _total_steps: int | None = None  # The length of the run, if the host has supplied it.
-    _partition: Partition | None = None  # How a wrapper has divided the model among the ranks.
-    _doubts: set[str]  # The warnings about groups that have been given.
-    _seen: list[Any] | None  # What `_look` gave at the last binding. None forces another.
-    _keys: dict[Tensor, set[str]]  # Those of the state then.
+    def outdated(self) -> bool:
+        """Whether the host has changed something that calls for a new engine."""
+        return self.guard is None or not self.guard.holds(self.optimizer)
 
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
+    def current(self) -> Engine:
+        """The engine for the present parameters and state."""
+        return self.rebind() if self.engine is None or self.outdated() else self.engine
 
-    def _look(self) -> list[Any]:
-        return [id(self.spec)] + [
-            (list(map(id, group["params"])), len(group), group.get(KEY), str(group.get("nodes")))
-            for group in self.param_groups
-        ]
+    def ready(self) -> Engine:
+        """As `current`, also with the slots that the groups' present settings call for."""
+        engine = self.current()
+        with suppress(ConfigError):  # A step reports it. The state can still be saved.
+            engine.runtime.hyperparameters.read(self.optimizer.param_groups)
+        return self.rebind() if engine.runtime.hyperparameters.reshaped else engine
 
-    def _woken(self) -> bool:
-        return bool(self._dormant) and any(map(_takes_part, self._dormant))
+    def prepare_to_save(self) -> None:
+        """Puts the state into the form that checkpoints have."""
+        engine = self.ready()
+        with outside_autograd():
+            engine.spread(self.optimizer.state)
 
-    def _outdated(self, engine: Engine) -> bool:
-        """Whether the host has moved, reshaped, replaced or added anything."""
-        return (
-            self._seen != self._look()
-            or engine.store.state is not self.state
-            or engine.stale()
-            or self._woken()
+    def target(self) -> Target:
+        """What saving and loading need to know of the optimizer."""
+        roster, groups = self.roster, self.optimizer.param_groups
+        total = self.progress.supplied_total
+        return Target(
+            self.resolved, groups, roster.passed, roster.infos, self.live, total, self.bind
         )
 
-    def _ready(self) -> Engine:
-        """The engine, with the state that the groups' present words call for."""
-        engine = self._current()
-        with suppress(ConfigError):  # A step reports it. The state can still be saved.
-            engine.runtime.hyperparameters.read(self.param_groups)
-        return self._rebind() if engine.runtime.hyperparameters.reshaped else engine
-
-    def _ready_to_save(self) -> None:
-        engine = self._ready()
-        with outside_autograd():
-            engine.spread(self.state)
-
-    def _current(self) -> Engine:
-        engine = self._engine
-        return self._rebind() if engine is None or self._outdated(engine) else engine
-
-    def _identify(self, passed: Infos, modules: Sequence[nn.Module] = ()) -> Infos:
-        """What the model says of some tensors that are new to this optimizer."""
-        blueprint = self.spec._blueprint
-        known = [model for weak in self._models if (model := weak()) is not None]
-        held = {tensor for model in known for tensor in model.parameters()}
-        known += [] if held >= passed.keys() else modules
-        earlier = {t: info for t, info in self._infos.items() if not info.guessed}
-        models = models_of(earlier | passed, blueprint, known)
-        self._models = list(map(ref, models))
-        if any_has(blueprint.chain, Trait.PROBES):
-            self._norms = list(dict.fromkeys([*self._norms, *batch_norms(models)]))
-        infos = identified(passed, models, blueprint)
-        warn_of_guesses(blueprint, infos)
-        return infos
-
-    def _identify_changed(self, params: Sequence[Tensor]) -> None:
-        """Learns of tensors that the host has swapped in, and of lazy ones that now have shapes."""
-        infos, blueprint = self._infos, self.spec._blueprint
-        changed = [p for p in params if p not in infos or infos[p].tensor is not p]
-        if not (changed := [param for param in changed if not is_lazy(param)]):
-            return
-        if swapped := dict.fromkeys(param for param in changed if param not in infos):
-            self._follow_swap(params, list(swapped))
-            infos = self._infos
-        passed = read_params(changed).infos
-        for param, info in self._identify(passed).items():
-            if param not in swapped and rules_of(blueprint, infos[param]) != rules_of(
-                blueprint, info
-            ):
-                raise ConfigError(
-                    f"{_name(info)} was put in a group while it was lazy, and its shape now "
-                    "matches another. Run the model once before you build the optimizer."
-                )
-            infos[param] = info
-
-    def _follow_swap(self, params: Sequence[Tensor], swapped: Sequence[Tensor]) -> None:
-        """Puts each new tensor in the place of the one that it replaces, as Accelerate's do."""
-        present = set(params)
-        gone = [param for param in self._order if param not in present]
-        if are_flat_shards(swapped, [self._infos[param].tensor for param in gone]):
-            self._partition = FLAT_SHARDS
-        new = dict(zip(gone, swapped, strict=True)) if len(gone) == len(swapped) else {}
-        if self._steps and any(param in self._live for param in gone):
-            message = "The host has replaced parameters in param_groups, so their state restarts."
+    def resume(self, loaded: Loaded) -> None:
+        """Becomes the optimizer that loading has worked out from a checkpoint."""
+        self.resolved, self.progress = loaded.resolved, loaded.progress
+        self.optimizer.param_groups, self.roster.infos = loaded.groups, loaded.infos
+        self.optimizer.defaults.update(defaults_of(self.blueprint))
+        self.adopt(loaded.engine, loaded.live)
+        self.routine = False
+        for message in loaded.warnings:
             warn(message, StateWarning)
-        self._infos = {new.get(param, param): info for param, info in self._infos.items()}
-        self._passed.infos = {new.get(p, p): info for p, info in self._passed.infos.items()}
-        for group in self._passed.groups:
-            group["params"] = [new.get(param, param) for param in group["params"]]
 
-    def _rebind(self) -> Engine:
-        if self._engine is not None:
+    def set_mode(self, training: bool) -> None:
+        """Gives the model its weights for training or for evaluation, if the chain has both."""
+        if training != self.progress.training and any_has(self.blueprint.chain, Trait.MODES):
             with outside_autograd():
-                self._engine.spread(self.state)  # The next engine may choose other owners.
-        params = self._params()
-        self._identify_changed(params)
-        if len(self._infos) > len(params):  # The host has taken some out.
-            present = set(params)
-            self._infos = {param: info for param, info in self._infos.items() if param in present}
-        check_new_keys(self.state, self._keys)
+                self.ready().set_mode(training)
+            self.progress.training = training
+
+    def leave_eval_mode(self) -> None:
+        """For a step in eval mode, which is an error unless the host's modes are followed."""
+        meet(self.optimizer, stepping=True)
+        if not self.progress.training:
+            raise RuntimeError("The optimizer is in eval mode. Call its train() before step().")
+
+    def warn_once(self, message: str, category: type[ChainWarning] = ChainWarning) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message, category)
+
+    def rebind(self) -> Engine:
+        """Replaces the engine. The new one adopts the state that fits, and allocates the rest."""
+        groups, former = self.optimizer.param_groups, self.engine
+        if former is not None:
+            with outside_autograd():
+                former.spread(self.optimizer.state)  # The next engine may choose other owners.
+        params = self.params()
+        self._follow_swaps(params)
+        self.roster.follow(self.blueprint, params)
+        check_new_keys(self.optimizer.state, self._keys)
         shaped = [param for param in params if not is_lazy(param)]
-        live = [param for param in shaped if param in self._live or _takes_part(param)]
+        live = [param for param in shaped if param in self.live or takes_part(param)]
         if not live and len(shaped) == len(params):
             live = [param for param in params if param.is_floating_point()] or params
-        state: Saved = defaultdict(dict, {p: dict(entries) for p, entries in self.state.items()})
-        bind = partial(self._bind, self.spec._blueprint, self.param_groups, self._infos, state)
+        state: Saved = defaultdict(dict, {p: dict(own) for p, own in self.optimizer.state.items()})
+        bind = partial(self.bind, self.blueprint, groups, self.roster.infos, state)
         with outside_autograd():
-            former = self._engine
             if former is not None:
                 restart_reshaped(state, former)
-            elif self._live:  # A copy must know for whom its state was made.
-                former = bind(self._live, None)
-            engine = bind(set(live), former)
+            elif self.live:  # A copy must know for whom its state was made.
+                former = bind(self.live)
+            engine = bind(set(live), former=former)
         for param, key, why in engine.store.gaps:
             if why != MISSING:
                 warn(f"{key} of {param.name} {why}, so it starts again.", StateWarning)
-        self._warn_of_doubts(self.param_groups)
+        self._warn_of_doubts(groups)
         for gone in state.keys() - set(params):  # The host has taken it out, or swapped it.
             del state[gone]
-        return self._adopt(engine, live)
+        return self.adopt(engine, live)
 
-    def _bind_added(self, groups: list[dict[str, Any]]) -> None:
+    def bind_added(self, groups: list[dict[str, Any]]) -> None:
         """Checks new groups and makes their state, in a time that does not grow with the others.
 
-        The engine for all groups is made when it is next needed, unless a node sees them all.
+        The engine for all groups is built when it is next needed, unless a node sees them all.
         """
-        live = {param for group in groups for param in group["params"] if _takes_part(param)}
+        live = {param for group in groups for param in group["params"] if takes_part(param)}
         added = None
         # Binding all groups reports a fault again, with the group's true number.
         with outside_autograd(), suppress(ConfigError):
-            added = self._bind(
-                self.spec._blueprint, groups, self._infos, defaultdict(dict), live, None
-            )
-        if not added or not self._engine or self._engine.store.vectors or added.store.vectors:
-            self._rebind()
+            added = self.bind(self.blueprint, groups, self.roster.infos, defaultdict(dict), live)
+        if not added or not self.engine or self.engine.store.vectors or added.store.vectors:
+            self.rebind()
             return
         self._warn_of_doubts(groups)
         for param, entries in added.store.state.items():
-            self.state[param] = {k: v for k, v in entries.items() if not k.startswith(SHARED)}
-        settings = added.runtime.hyperparameters
-        settings.seek(max(1, self._steps))
-        settings.read(groups)
-        show_rates(settings, groups)
+            own = {key: value for key, value in entries.items() if not key.startswith(SHARED)}
+            self.optimizer.state[param] = own
+        self._show_rates(added, groups)
 
-    def _warn_of_doubts(self, groups: list[dict[str, Any]]) -> None:
-        for doubt in doubts(groups, self.spec._blueprint):
-            if doubt not in self._doubts:
-                self._doubts.add(doubt)
-                warn(doubt, LintWarning)
-
-    def _bind(
+    def bind(
         self,
         blueprint: Blueprint,
         groups: list[dict[str, Any]],
         infos: Infos,
         state: Saved,
         live: Collection[Tensor],
-        former: Engine | None,
         total_steps: int | None = None,
+        former: Engine | None = None,
     ) -> Engine:
-        """A new engine on `state`. If that raises, this optimizer is as it was."""
-        check_blueprint(blueprint, self._partition)
-        norms = self._norms
+        """A new engine on `state`. The optimizer stays as it was, until `adopt`."""
+        check_blueprint(blueprint, self.partition)
+        norms = self.roster.norms
         pairs = [(tensor, i) for i, group in enumerate(groups) for tensor in group["params"]]
         params = [
-            Param.real(_checked(infos[tensor], index), index, group, blueprint.state_dtype)
+            Param.real(check_updatable(infos[tensor], index), index, group, blueprint.state_dtype)
             for index, (tensor, group) in enumerate(pairs)
             if tensor in live
         ]
         refuse_shared_memory(params)
         own = [settings_of(group, blueprint) for group in groups]
-        settings = Hyperparameters(blueprint.chain, own, total_steps or self._total_for(blueprint))
+        total_steps = total_steps or self.progress.total_steps(blueprint)
+        settings = Hyperparameters(blueprint.chain, own, total_steps)
         settings.read(groups)
         engine = Engine(
             blueprint,
             params,
             state,
             settings,
-            self._run_info,
+            self.run_info,
             lambda: [buffer for norm in norms for buffer in norm.buffers(recurse=False)],
-            self._monitor,
+            self.monitor,
             former,
         )
         settings.check_schedules()
-        check_engine(engine, self._partition)
+        check_engine(engine, self.partition)
         return engine
 
-    def _total_for(self, blueprint: Blueprint) -> int | None:
-        configured = blueprint.total_steps
-        return self._total_steps or (configured if isinstance(configured, int) else None)
-
-    def _adopt(self, engine: Engine, live: Collection[Tensor]) -> Engine:
-        self._seen = None  # Until the end, so that an interrupted binding is done again.
-        if not isinstance(self.state, defaultdict):
-            self.state = defaultdict(dict, self.state)
-        self.state.update(engine.store.state)
-        for param in self.state.keys() - engine.store.state.keys():
-            del self.state[param]
-        engine.store.state = self.state
+    def adopt(self, engine: Engine, live: Collection[Tensor]) -> Engine:
+        """Makes an engine from `bind` the optimizer's own, and its state the optimizer's state."""
+        self.guard = None  # Until the end, so that an interrupted binding is done again.
+        optimizer = self.optimizer
+        if not isinstance(optimizer.state, defaultdict):
+            optimizer.state = defaultdict(dict, optimizer.state)
+        state = optimizer.state
+        state.update(engine.store.state)
+        for param in state.keys() - engine.store.state.keys():
+            del state[param]
+        engine.store.state = state
         engine.store.watch()
-        self._engine, self._live = engine, dict.fromkeys(live)
-        self._order = self._params()
-        self._dormant: list[Tensor] = [p for p in self._order if p not in self._live]
-        self._keys = {param: set(entries) for param, entries in self.state.items()}
-        hyperparameters = engine.runtime.hyperparameters
-        hyperparameters.seek(max(1, self._steps))
-        with suppress(ConfigError):  # A step reports it.
-            hyperparameters.read(self.param_groups)
-        show_rates(hyperparameters, self.param_groups)
-        self._seen = self._look()
+        self.engine, self.live, self._order = engine, dict.fromkeys(live), self.params()
+        self._keys = {param: set(entries) for param, entries in state.items()}
+        self._show_rates(engine, optimizer.param_groups)
+        self.guard = Guard(optimizer, engine, self.live)
         return engine
 
+    def _follow_swaps(self, params: Sequence[Tensor]) -> None:
+        """Follows a host that has put other tensors in `param_groups`, as when it shards them."""
+        infos, present = self.roster.infos, set(params)
+        if not (new := [param for param in params if param not in infos and not is_lazy(param)]):
+            return
+        gone = [param for param in self._order if param not in present]
+        replaced = [infos[param].tensor for param in gone]
+        self.partition = partition_after_swap(replaced, new) or self.partition
+        if self.progress.steps and any(param in self.live for param in gone):
+            message = "The host has replaced parameters in param_groups, so their state restarts."
+            warn(message, StateWarning)
+        self.roster.replace(gone, new)
+        self.roster.infos |= self.roster.identify(self.blueprint, read_params(new).infos)
 
-def _takes_part(param: Tensor) -> bool:
-    return (param.requires_grad or param.grad is not None) and not is_lazy(param)
+    def _show_rates(self, engine: Engine, groups: list[dict[str, Any]]) -> None:
+        hyperparameters = engine.runtime.hyperparameters
+        hyperparameters.seek(max(1, self.progress.steps))
+        with suppress(ConfigError):  # A step reports it.
+            hyperparameters.read(groups)
+        show_rates(hyperparameters, groups)
 
-
-def _name(info: ParamInfo, index: int | None = None) -> str:
-    return info.names[0] if info.names else "A parameter" if index is None else f"Parameter {index}"
-
-
-def _checked(info: ParamInfo, index: int) -> ParamInfo:
-    tensor, shard = info.tensor, local(info.tensor)
-    whole_complex = tensor.dtype in (torch.complex64, torch.complex128) and shard is tensor
-    if not (tensor.is_floating_point() or whole_complex) or shard.layout is not torch.strided:
-        kind = "complex, and sharded or narrow" if tensor.is_complex() else "sparse or integer"
-        raise TypeError(
-            f"{_name(info, index)} is {kind} ({tensor.dtype}), which optzero cannot update. Keep a "
-            "dense, real parameter, and convert it in the model, as by torch.view_as_complex."
-        )
-    freed = type(shard) in (Tensor, nn.Parameter) and not shard.untyped_storage().nbytes()
-    if freed and shard.numel() and tensor.grad is not None:
-        raise RuntimeError(
-            f"{_name(info, index)} has a gradient, but its memory has been freed. Restore it "
-            "before the step, or set its grad to None."
-        )
-    return info
+    def _warn_of_doubts(self, groups: list[dict[str, Any]]) -> None:
+        for doubt in doubts(groups, self.blueprint):
+            self.warn_once(doubt, LintWarning)

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from optzero.core.errors import StateWarning, suggest, warn
+from optzero.core.selector import ParamInfo
 from optzero.engine.distributed import local
 from optzero.engine.engine import Engine
 from optzero.engine.state.params import SHARED, real_shape
@@ -12,6 +14,26 @@ from optzero.engine.state.store import Saved
 
 _TORCH_SLOTS = """step exp_avg exp_avg_sq max_exp_avg_sq momentum_buffer square_avg grad_avg sum
 acc_delta exp_inf mu_product prev step_size row_var col_var variance"""
+
+
+def check_updatable(info: ParamInfo, index: int) -> ParamInfo:
+    """Returns `info`, or raises if its tensor is of a kind that the engine cannot update."""
+    tensor, shard = info.tensor, local(info.tensor)
+    name = info.names[0] if info.names else f"Parameter {index}"
+    whole_complex = tensor.dtype in (torch.complex64, torch.complex128) and shard is tensor
+    if not (tensor.is_floating_point() or whole_complex) or shard.layout is not torch.strided:
+        kind = "complex, and sharded or narrow" if tensor.is_complex() else "sparse or integer"
+        raise TypeError(
+            f"{name} is {kind} ({tensor.dtype}), which optzero cannot update. Keep a dense, real "
+            "parameter, and convert it in the model, as by torch.view_as_complex."
+        )
+    freed = type(shard) in (Tensor, nn.Parameter) and not shard.untyped_storage().nbytes()
+    if freed and shard.numel() and tensor.grad is not None:
+        raise RuntimeError(
+            f"{name} has a gradient, but its memory has been freed. Restore it before the step, "
+            "or set its grad to None."
+        )
+    return info
 
 
 def restart_reshaped(state: Saved, former: Engine) -> None:

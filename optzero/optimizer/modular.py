@@ -1,46 +1,41 @@
 """The two public objects, each of which makes the other: a config, and its optimizer."""
 
-import json
 import logging
 import os
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from typing import Any, TypeVar, Union
+from typing import Any, Union
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from optzero.checkpoint import header as checkpoint
+from optzero.checkpoint.header import Progress
+from optzero.checkpoint.loading import copied, load
+from optzero.checkpoint.migrations import upgraded_pickle
+from optzero.checkpoint.saving import with_header
 from optzero.config.document import Document
 from optzero.config.load import sources
 from optzero.config.plain import plain
 from optzero.config.resolve.export import as_data, as_yaml
 from optzero.config.resolve.resolver import Resolved, resolve
+from optzero.core.accumulation import calls_per_update
 from optzero.core.blueprint import Blueprint
-from optzero.core.errors import ConfigError, LintWarning, StateWarning, warn
-from optzero.engine import torch_compat
-from optzero.engine.distributed.replicas import Replicas
+from optzero.core.errors import ConfigError, LintWarning, warn
+from optzero.engine.engine import Engine
 from optzero.engine.monitor import Monitor
 from optzero.engine.node_view import NodeView
-from optzero.engine.run_info import RunInfo
-from optzero.engine.state import floats
-from optzero.hosts.frames import called_from, unwrapping
+from optzero.engine.torch_compat import load_hooks, never_traced, step_is_watched
+from optzero.hosts.meeting import meet
 from optzero.hosts.wrappers import partition_of
-from optzero.model.groups import (
-    KEY,
-    SCHEDULED_LR,
-    defaults_of,
-    divided,
-    note_of,
-    warn_of_idle_rules,
-)
-from optzero.model.params import Passed, read_params
+from optzero.model.groups import defaults_of, divided, warn_of_idle_rules
+from optzero.model.params import read_params
+from optzero.optimizer.binding import Binding
+from optzero.optimizer.closures import first_closure
 from optzero.optimizer.explain import explain, summary
-from optzero.optimizer.loading import copied, load
-from optzero.optimizer.stepping import Stepping
+from optzero.optimizer.roster import Roster
+from optzero.optimizer.step import take_step
 
 log = logging.getLogger("optzero")
 
@@ -51,9 +46,6 @@ It is text so that LightningCLI can write it to a config.
 """
 
 _NO_KEYS = ("self", "params", "model", "process_group", "config")
-
-M = TypeVar("M", bound="Modular")
-
 
 Source = Union[str, os.PathLike[str], Mapping[Any, Any], Sequence[Any], "Spec", None]
 
@@ -96,7 +88,9 @@ class Spec:
         **overrides: Any,
     ) -> "Modular":
         """An optimizer for `params`. Overrides beat this config, wherever it wrote a value."""
-        return Modular._from_spec(params, self._with(overrides), model, process_group)
+        optimizer = Modular.__new__(Modular)
+        optimizer._set_up(params, self._with(overrides), model, process_group)
+        return optimizer
 
     @property
     def _blueprint(self) -> Blueprint:
@@ -114,6 +108,12 @@ class Spec:
     def to_yaml(self) -> str:
         """The config as the text of a file. Refuses unregistered nodes and functions."""
         return as_yaml(self._resolved.keywords)
+
+    @classmethod
+    def _of(cls, resolved: Resolved) -> "Spec":
+        spec = cls.__new__(cls)
+        spec._resolved = resolved
+        return spec
 
     def _with(self, overrides: Mapping[str, Any]) -> "Spec":
         if not overrides:
@@ -151,13 +151,14 @@ torch.serialization.add_safe_globals(
 )
 
 
-class Modular(Stepping):
+class Modular(torch.optim.Optimizer):
     """An optimizer made of a chain of nodes: `Modular(model, Adam(), WeightDecay(0.01), lr=3e-4)`.
 
     The keywords are a config's top-level keys, and `model` and `process_group` as for `build`.
     """
 
-    spec: Spec
+    _binding: Binding
+    _building = False  # True while torch's constructor adds the groups.
 
     def __init__(
         self,
@@ -173,89 +174,97 @@ class Modular(Stepping):
         spec = Spec(**config, **({"chain": list(entries)} if entries else {}))
         self._set_up(params, spec, model, process_group)
 
-    @classmethod
-    def _from_spec(cls: type[M], params: Any, spec: Spec, model: nn.Module | None, group: Any) -> M:
-        optimizer = cls.__new__(cls)
-        optimizer._set_up(params, spec, model, group)
-        return optimizer
-
     def _set_up(self, params: Any, spec: Spec, model: nn.Module | None, group: Any) -> None:
-        passed = read_params(params)
+        passed, blueprint = read_params(params), spec._blueprint
         if not passed.infos:
             raise ValueError("optimizer got an empty parameter list")
-        self.spec = spec
-        self._training = True
-        self._live, self._infos, self._norms = {}, {}, []
-        self._start_afresh()
-        self._run_info.replicas = Replicas(group)
-        self._passed = Passed(passed.groups, passed.infos)
-        if model is not None:
-            _check_model(model, passed)
-            self._models = [weakref.ref(model)]
-        self._partition = partition_of(passed.infos)
-        self._infos = self._identify(passed.infos, passed.modules)
+        roster = Roster.of(passed, model, blueprint)
+        self._binding = Binding(self, spec._resolved, roster, partition_of(passed.infos), group)
         self._building = True
-        super().__init__(passed.groups, defaults_of(spec._blueprint))
+        super().__init__(passed.groups, defaults_of(blueprint))
         self._building = False
-        if len(self._infos) > 1 or not self._models:  # Else it is one of many, each for a tensor.
-            warn_of_idle_rules(spec._blueprint, self._infos.values())
-        self._rebind()
-        if log.isEnabledFor(logging.INFO):
-            infos = [self._infos[p] for p in self._params() if p in self._live or is_lazy(p)]
-            log.info(summary(spec._blueprint, infos, self.param_groups))
+        if len(roster.infos) > 1 or not roster.models:  # Else it is one of many, each for a tensor.
+            warn_of_idle_rules(blueprint, roster.infos.values())
+        self._start()
 
-    def _start_afresh(self) -> None:
-        self._engine = None
-        self._monitor = None
-        self._run_info = RunInfo()
-        self._models, self._doubts, self._keys = [], set(), {}
-        self._itself = weakref.ref(self)
-        self._first_step = True
-        self._step_ends_eval = False
-        self._modes_unused = self._has_modes()
-        self._building = False
+    def _rebuild(self, groups: list[dict[str, Any]], **overrides: Any) -> None:
+        """Starts again, with other groups of the same parameters and overrides of the config.
+
+        It is for a host that has settings of its own, and only before the first step.
+        """
+        binding = self._binding
+        binding.resolved = self.spec._with(overrides)._resolved
+        binding.roster.passed.groups = read_params(groups).groups
+        self.defaults.update(defaults_of(binding.blueprint))
+        self.param_groups.clear()
+        for group in binding.roster.passed.groups:
+            self._append(group)
+        binding.engine = None
+        self.state.clear()
+        self._start()
+
+    def _start(self) -> None:
+        binding = self._binding
+        binding.rebind()
+        if log.isEnabledFor(logging.INFO):
+            infos = binding.roster.infos
+            used = [infos[p] for p in binding.params() if p in binding.live or is_lazy(p)]
+            log.info(summary(binding.blueprint, used, self.param_groups))
+        meet(binding.optimizer)
 
     def step(self, closure: Callable[..., Any] | None = None) -> Any:
         """Takes one step, and returns the closure's first loss."""
-        if torch.compiler.is_compiling() or torch_compat.step_is_watched(self):
+        if torch.compiler.is_compiling() or step_is_watched(self):
             return _watched_step(self, closure)
-        return self._step(closure)
+        binding = self._binding
+        return take_step(binding, closure) if binding.routine else self._prepared_step(closure)
 
     step.hooked = True  # type: ignore[attr-defined]
+
+    def _prepared_step(self, closure: Callable[..., Any] | None = None) -> Any:
+        binding = self._binding
+        if not binding.routine:
+            meet(binding.optimizer, stepping=True)
+            closure = first_closure(binding, closure)
+            binding.routine = True
+        return take_step(binding, closure)
+
+    def _ready(self) -> Engine:
+        return self._binding.ready()
+
+    @property
+    def spec(self) -> Spec:
+        """The config in use. After a load, that may be the checkpoint's."""
+        return Spec._of(self._binding.resolved)
 
     @property
     def training(self) -> bool:
         """False while a schedule-free chain has given the model its evaluation parameters."""
-        return self._training
+        return self._binding.progress.training
 
-    @unwrapping
     def train(self, mode: bool = True) -> None:
         """Gives the model its training parameters. Only schedule-free chains have others."""
-        self._set_mode(mode)
+        self._binding.set_mode(mode)
 
     def eval(self) -> None:
         """Gives the model the parameters on which it should be evaluated and saved."""
         self.train(False)
 
-    @unwrapping
     def explain(self) -> str:
         """The tree with its resolved values, which parameters go where, and the state's size."""
-        return explain(self.spec._blueprint, self._ready(), self.param_groups, self.total_steps)
+        return explain(self._binding.blueprint, self._ready(), self.param_groups, self.total_steps)
 
-    @unwrapping
     def node(self, name: str) -> NodeView:
         """The state and the actions of the node with this label or path."""
         return NodeView(self._ready, name)
 
-    @unwrapping
     def monitor(self, on: bool = True) -> Monitor:
         """Starts or stops watching each node's output. Nothing is fused while it is on."""
-        monitor = self._monitor or Monitor()
-        self._monitor = monitor if on else None
-        self._rebind()
+        monitor = self._binding.monitor or Monitor()
+        self._binding.monitor = monitor if on else None
+        self._binding.rebind()
         return monitor
 
-    @unwrapping
     def hyperparameters(self) -> list[dict[str, Any]]:
         """For each group: `lr`, torch's words and each `Label.field`, with scales and schedules.
 
@@ -265,139 +274,124 @@ class Modular(Stepping):
         return list(map(hyperparameters.values, range(len(self.param_groups))))
 
     @property
-    @unwrapping
     def total_steps(self) -> int | None:
         """The length of the run, for schedules. Set it if the config says `auto`."""
-        return self._total_for(self.spec._blueprint)
+        return self._binding.progress.total_steps(self._binding.blueprint)
 
     @total_steps.setter
-    @unwrapping
     def total_steps(self, steps: int) -> None:
         if isinstance(steps, bool) or not hasattr(steps, "__index__") or steps < 1:
             raise ConfigError(f"total_steps must be a whole number from 1, not {steps!r}.")
-        before, self._total_steps = self._total_steps, int(steps)
+        progress = self._binding.progress
+        before, progress.supplied_total = progress.supplied_total, int(steps)
         try:
-            self._rebind()
+            self._binding.rebind()
         except ConfigError:
-            self._total_steps = before
+            progress.supplied_total = before
             raise
+
+    @property
+    def calls_per_update(self) -> int:
+        """How many calls of `step` make one update: 1, unless the chain accumulates gradients.
+
+        Schedules and `total_steps` count updates.
+        """
+        return calls_per_update(self._binding.blueprint.chain)
 
     @property
     def stops(self) -> dict[str, str]:
         """Why each search or solver stopped in the last step, by label."""
         return {
             name: f"{reason} ({remark})" if remark else str(reason)
-            for name, (reason, remark) in self._run_info.stops.items()
+            for name, (reason, remark) in self._binding.run_info.stops.items()
         }
 
     @property
     def evaluations(self) -> int:
         """How often this object has called a closure."""
-        return self._run_info.evaluations
+        return self._binding.run_info.evaluations
 
-    @unwrapping
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. The config's `groups` divide it, and it may have `nodes` of its own."""
         if self._building:
             self._append(param_group)
             return
-        passed = read_params([param_group])
-        before = list(self.param_groups), self._infos
+        binding, passed = self._binding, read_params([param_group])
+        roster, groups = binding.roster, list(self.param_groups)
+        known = roster.infos
         try:
-            self._infos = self._infos | self._identify(passed.infos, passed.modules) | self._infos
+            found = roster.identify(binding.blueprint, passed.infos, passed.modules)
+            roster.infos = known | found | known
             self._append(passed.groups[0])
-            self._bind_added(self.param_groups[len(before[0]) :])
+            binding.bind_added(self.param_groups[len(groups) :])
         except Exception:
-            self.param_groups[:], self._infos = before
+            self.param_groups[:], roster.infos = groups, known
             raise
-        self._passed.groups += passed.groups
-        self._passed.infos |= passed.infos
+        roster.passed.groups += passed.groups
+        roster.passed.infos |= passed.infos
 
     def _append(self, group: dict[str, Any]) -> None:
-        groups = self.param_groups
-        if not set(group["params"]).isdisjoint(self._params()):
+        binding, groups = self._binding, self.param_groups
+        if not set(group["params"]).isdisjoint(binding.params()):
             raise ValueError("some parameters appear in more than one parameter group")
-        try:
-            for part in divided(group, self._infos, self.spec._blueprint):
-                self.param_groups = []  # Or torch would refuse named beside unnamed groups.
+        for part in divided(group, binding.roster.infos, binding.blueprint):
+            earlier, groups[:] = groups[:], []  # Or torch would refuse named beside unnamed groups.
+            try:
                 super().add_param_group(part)
-                groups += self.param_groups
-        finally:
-            self.param_groups = groups
+            finally:
+                groups[:0] = earlier
 
-    @unwrapping
     def state_dict(self) -> dict[str, Any]:
-        self._ready_to_save()
-        saved, params = super().state_dict(), self._params()
-        if all(map(floats.has_float64, {param.device for param in params})):
-            saved["state"] = {key: floats.as_saved(own) for key, own in saved["state"].items()}
-        if called_from("torch.distributed.checkpoint"):
-            # It names parameters itself, and would look for this key in checkpoints that lack it.
-            for group in saved["param_groups"]:
-                group.pop("param_names", None)
-        for group in saved["param_groups"]:
-            group.pop(SCHEDULED_LR, None)
-        progress = checkpoint.Progress(self._training, self._steps, self._total_steps)
-        header = checkpoint.header(
-            self.spec._resolved, params, self._infos, self._passed, self._live, progress
-        )
-        if coded := [index for index, is_coded in checkpoint.coded(saved).items() if is_coded]:
-            header["coded"] = coded
-        first = saved["param_groups"][0]
-        first[KEY] = json.dumps(note_of(first) | {"checkpoint": header})
-        return saved
+        meet(self._binding.optimizer)
+        self._binding.prepare_to_save()
+        return with_header(super().state_dict(), self._binding.target(), self._binding.progress)
 
-    @unwrapping
     def load_state_dict(self, state_dict: dict[str, Any], settings: bool | None = None) -> None:
         """Continues a run of optzero or of `torch.optim`.
 
         Without `settings`, only its buffers are taken. By default the config's `on_load` decides.
         """
+        binding, state_dict = self._binding, copy(state_dict)
         if settings is None:
-            settings = self.spec._blueprint.on_load == "checkpoint"
-        state_dict = copy(state_dict)
-        for before in torch_compat.load_hooks(self, "pre"):
-            replacement = before(self, state_dict)
+            settings = binding.blueprint.on_load == "checkpoint"
+        for before in load_hooks(self, "pre"):
+            replacement = before(binding.optimizer, state_dict)
             state_dict = state_dict if replacement is None else replacement
-        self._ready()
-        loaded = load(self, state_dict, settings)
-        if loaded.resolved is not self.spec._resolved:
-            self.spec = Spec.__new__(Spec)
-            self.spec._resolved = loaded.resolved
-        self.param_groups, self._infos = loaded.groups, loaded.infos
-        self._training, self._steps, self._total_steps = loaded.progress
-        self.defaults.update(defaults_of(self.spec._blueprint))
-        self._adopt(loaded.engine, loaded.live)
-        for message in loaded.warnings:
-            warn(message, StateWarning)
-        for after in torch_compat.load_hooks(self, "post"):
-            after(self)
+        binding.ready()
+        binding.resume(load(binding.target(), state_dict, settings))
+        for after in load_hooks(self, "post"):
+            after(binding.optimizer)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._ready_to_save()
-        kept = ("spec", "_passed", "_infos", "_live", "_training", "_norms")
-        own = {
-            name: getattr(self, name) for name in (*kept, "_steps", "_total_steps", "_partition")
-        }
+        binding = self._binding
+        binding.prepare_to_save()
+        group = binding.run_info.replicas.given
         # Pickle would write the whole of a bucket for each view of it.
         state = {p: {k: copied(v) for k, v in entries.items()} for p, entries in self.state.items()}
-        if isinstance(group := self._run_info.replicas.given, str):  # A group cannot be copied.
-            own["process_group"] = group
-        return super().__getstate__() | own | {"state": defaultdict(dict, state)}
+        return super().__getstate__() | {
+            "state": defaultdict(dict, state),
+            "spec": self.spec,
+            "roster": vars(binding.roster) | {"models": []},
+            "live": binding.live,
+            "progress": vars(binding.progress),
+            "partition": binding.partition,
+            "process_group": group if isinstance(group, str) else None,  # No other can be copied.
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        own = upgraded_pickle(state)
+        resolved, roster = own.pop("spec")._resolved, Roster(**own.pop("roster"))
+        binding = Binding(self, resolved, roster, own.pop("partition"), own.pop("process_group"))
+        binding.live, binding.progress = own.pop("live"), Progress(**own.pop("progress"))
+        super().__setstate__(own | {"_binding": binding})
         self.defaults.pop("differentiable", None)
-        self._passed = state.get("_passed") or Passed()  # The first release kept none.
-        self._start_afresh()
-        self._run_info.replicas = Replicas(vars(self).pop("process_group", None))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({repr(self.spec).removeprefix('Spec(')}"
 
 
 # A host that compiles its whole training step must not trace the engine.
-_watched_step = torch_compat.never_traced(Modular.profile_hook_step(Modular._step))
+_watched_step = never_traced(Modular.profile_hook_step(Modular._prepared_step))
 
 
 def build(
@@ -455,19 +449,5 @@ class Optimizer(Modular):
     ) -> None:
         # LightningCLI accepts only the arguments that a signature names.
         named = {name: value for name, value in locals().items() if name not in _NO_KEYS}
-        given = {name: value for name, value in named.items() if not _is_unset(value)}
+        given = {k: v for k, v in named.items() if not (isinstance(v, str) and v == UNSET)}
         self._set_up(params, Spec(**given, **config), model, process_group)
-
-
-def _is_unset(value: object) -> bool:
-    return value is ... or (isinstance(value, str) and value == UNSET)
-
-
-def _check_model(model: object, passed: Passed) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"`model` is the module that owns the parameters, not {type(model)}.")
-    if passed.infos.keys().isdisjoint(model.parameters()):
-        raise ValueError(
-            f"None of the parameters belongs to `model`, a {type(model).__name__}. Pass the "
-            "module that they came from, and not a copy of it."
-        )

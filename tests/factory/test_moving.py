@@ -8,6 +8,7 @@ import torch
 from torch import nn, optim
 
 import optzero
+from optzero.model.params import Passed
 from tests.factory.mixture import Conv1D, Mixture, train
 from tests.nodes.twins import Twin
 
@@ -169,7 +170,7 @@ def test_a_finished_run_can_be_made_longer():
     assert longer.opt.param_groups[0]["scheduled_lr"] == pytest.approx(0.5e-3)
     with pytest.warns(optzero.StateWarning, match="total_steps is 4, not 8.*on_load: config"):
         overruled = moved(first, config | {"total_steps": 8})
-    with pytest.warns(optzero.ChainWarning, match="ended at zero.*on_load: config"):
+    with pytest.warns(optzero.ChainWarning, match="ended at zero"):
         advance(overruled, [4])
 
 
@@ -211,7 +212,7 @@ def test_buffers_find_their_parameters_after_the_host_has_edited_its_groups(edit
         first.param_groups[1]["params"].pop()
     else:  # As in a pickle of a27a186, which has no record of the host's order.
         state = first.__getstate__()
-        del state["_passed"]
+        state["roster"]["passed"] = Passed()
         first.__setstate__(state | {"_infos": dict(reversed(state["_infos"].items()))})
     train(model, first, range(3))
     second = built()

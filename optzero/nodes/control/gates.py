@@ -32,6 +32,10 @@ class GradientAccumulation(Container):
     slots = {"total": zeros.rotated, "seen": full(False, (), torch.bool)}
     example = {"lr": 0.01, "chain": [{"GradientAccumulation": 2}, "Adam"]}
 
+    @property
+    def calls_per_update(self) -> int:
+        return self.steps
+
     def run(self, flow: Flow, state: ContainerState) -> Flow:
         for update, total, seen in zip(flow.updates, state.total, state.seen, strict=True):
             if update is not None:

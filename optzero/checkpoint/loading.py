@@ -13,7 +13,9 @@ from optzero.checkpoint import header as checkpoint
 from optzero.checkpoint.from_torch import Twin
 from optzero.checkpoint.handover import Handover
 from optzero.checkpoint.header import Groups, Header, Progress, refusal
+from optzero.checkpoint.identities import overruling, regrouped, saved_identities, treatment
 from optzero.checkpoint.matching import match, moved_header, moved_keys, path_of
+from optzero.checkpoint.target import Target
 from optzero.config.resolve.resolver import Resolved
 from optzero.core.blueprint import Blueprint
 from optzero.core.kinds import Container
@@ -26,8 +28,6 @@ from optzero.engine.state.hyperparameters import taken_words
 from optzero.engine.state.rounding import LOW_PRECISION
 from optzero.model.groups import KEY, divided, note_of
 from optzero.model.roles import Infos
-from optzero.optimizer.binding import Bound
-from optzero.optimizer.identities import overruling, regrouped, saved_identities, treatment
 
 
 @dataclass(frozen=True)
@@ -41,19 +41,19 @@ class Loaded:
     warnings: list[str]
 
 
-def load(optimizer: Bound, state_dict: Mapping[str, Any], settings: bool) -> Loaded:
+def load(target: Target, state_dict: Mapping[str, Any], settings: bool) -> Loaded:
     """Raises ValueError if the checkpoint does not fit."""
     if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= set(state_dict):
         raise refusal("it lacks `state` or `param_groups`. Pass what state_dict() returned.")
     if state_dict["param_groups"] and KEY not in state_dict["param_groups"][0]:
-        return _load_torchs(optimizer, state_dict, settings)
-    resolved, params = optimizer.spec._resolved, optimizer._params()
-    ours = checkpoint.header(resolved, params, optimizer._infos, optimizer._passed, (), Progress())
+        return _load_torchs(target, state_dict, settings)
+    resolved, params = target.resolved, target.params
+    ours = checkpoint.header(resolved, params, target.infos, target.passed, (), Progress())
     theirs = checkpoint.read(state_dict, ours)
     refusals = []
-    for infos in saved_identities(theirs, optimizer):
+    for infos in saved_identities(theirs, target):
         try:
-            return _load_as(infos, optimizer, theirs, state_dict, settings)
+            return _load_as(infos, target, theirs, state_dict, settings)
         except ValueError as error:
             refusals.append(error)
     raise refusals[0]
@@ -64,18 +64,18 @@ def copied(value: Any) -> Any:
 
 
 def _load_as(
-    identities: Infos, optimizer: Bound, theirs: Header, state_dict: Any, settings: bool
+    identities: Infos, target: Target, theirs: Header, state_dict: Any, settings: bool
 ) -> Loaded:
-    saved, resolved, own = state_dict["param_groups"], optimizer.spec._resolved, optimizer._infos
-    groups, grouped = optimizer.param_groups, "groups" in (theirs["config"] or ["groups"])
-    same_hosts = optimizer._passed.infos.keys() == own.keys()
+    saved, resolved, own = state_dict["param_groups"], target.resolved, target.infos
+    groups, grouped = target.groups, "groups" in (theirs["config"] or ["groups"])
+    same_hosts = target.passed.infos.keys() == own.keys()
     if grouped and same_hosts and regrouped(resolved.blueprint, own, identities):
-        hosts = optimizer._passed.groups
+        hosts = target.passed.groups
         groups = [
             part for group in hosts for part in divided(group, identities, resolved.blueprint)
         ]
-    params = _in_saved_order(theirs, saved, groups, optimizer, settings)
-    ours = checkpoint.header(resolved, params, own, optimizer._passed, (), Progress())
+    params = _in_saved_order(theirs, saved, groups, target, settings)
+    ours = checkpoint.header(resolved, params, own, target.passed, (), Progress())
     checkpoint.check_params(theirs, ours)
 
     paths, other_tree = match(theirs, ours, not settings), checkpoint.tree_difference(theirs, ours)
@@ -103,15 +103,13 @@ def _load_as(
     warnings += remarks
     labels = {node["path"]: node["label"] for node in theirs["chain"]}
     handover, infos = Handover(), own | overruled
-    total = optimizer._total_steps or (theirs["supplied_total"] if settings else None)
+    total = target.supplied_total or (theirs["supplied_total"] if settings else None)
     with outside_autograd():
         for param, key in zip(params, keys, strict=True):
             for name, value in (state_dict["state"].get(key) or {}).items():
                 targets = {new: copied(value) for new in moved_keys(name, paths)}
                 handover.offer(param, labels.get(path_of(name, labels)), targets)
-        engine = optimizer._bind(
-            resolved.blueprint, groups, infos, handover.state, notes, None, total
-        )
+        engine = target.bind(resolved.blueprint, groups, infos, handover.state, notes, total)
     # torch.distributed.checkpoint drops the state of frozen parameters.
     dropped = {p for p in notes if not p.requires_grad and p not in handover.offered}
     rounded = {p for p, note in notes.items() if getattr(torch, note["dtype"]) in LOW_PRECISION}
@@ -131,11 +129,11 @@ def _load_as(
 
 
 def _in_saved_order(
-    theirs: Header, saved: Groups, groups: Groups, optimizer: Bound, settings: bool
+    theirs: Header, saved: Groups, groups: Groups, target: Target, settings: bool
 ) -> list[Tensor]:
     """Our parameter for each saved one. Only buffers can move to other groups, not settings."""
-    infos = optimizer._infos
-    if not settings and (found := checkpoint.as_passed(theirs, optimizer._passed, infos)):
+    infos = target.infos
+    if not settings and (found := checkpoint.as_passed(theirs, target.passed, infos)):
         shapes = [list(infos[param].tensor.shape) for param in found]
         if shapes == [note["shape"] for note in theirs["params"]]:
             return found
@@ -196,15 +194,15 @@ def _restored(
     return {**kept, **group, KEY: json.dumps(note)}
 
 
-def _load_torchs(optimizer: Bound, state_dict: Mapping[str, Any], settings: bool) -> Loaded:
-    resolved, groups, infos = optimizer.spec._resolved, optimizer.param_groups, optimizer._infos
+def _load_torchs(target: Target, state_dict: Mapping[str, Any], settings: bool) -> Loaded:
+    resolved, groups, infos = target.resolved, target.groups, target.infos
     saved, blueprint = state_dict["param_groups"], resolved.blueprint
     twin, chain = Twin.of(state_dict), blueprint.chain
-    sources = _torchs_groups(saved, optimizer)
+    sources = _torchs_groups(saved, target)
     names = [name for group in saved for name in group.get("param_names", ())]
-    own_names = [optimizer._passed.infos.get(t, infos[t]).names[:1] or (None,) for t in sources]
+    own_names = [target.passed.infos.get(t, infos[t]).names[:1] or (None,) for t in sources]
     checkpoint.check_order(names, [name for (name,) in own_names])
-    warnings, live = [], dict(optimizer._live)
+    warnings, live = [], dict.fromkeys(target.live)
     if settings:
         for route in {_route(chain, infos[param]) for param in live}:
             twin.check_equals([node for path, node in walk(chain) if path in route])
@@ -233,25 +231,25 @@ def _load_torchs(optimizer: Bound, state_dict: Mapping[str, Any], settings: bool
             if entries := state_dict["state"].get(key):
                 live[param] = None
                 handover.offer(param, twin.name, twin.entries(entries, group, chain))
-        engine = optimizer._bind(resolved.blueprint, groups, infos, handover.state, live, None)
+        engine = target.bind(resolved.blueprint, groups, infos, handover.state, live, None)
     unused = live.keys() - handover.offered  # torch makes state at a parameter's first gradient.
     warnings += handover.settle(engine, True, unused, set())
     if handover.lost_all:
         kinds = " or ".join(part.type for part in twin.parts)
         raise refusal(f"it is of torch's {twin.name}, and no parameter here meets {kinds}.")
-    progress = Progress(True, _steps_in(state_dict), optimizer._total_steps)
+    progress = Progress(True, _steps_in(state_dict), target.supplied_total)
     return Loaded(resolved, groups, infos, engine, list(live), progress, warnings)
 
 
-def _torchs_groups(saved: Groups, optimizer: Bound) -> dict[Tensor, tuple[Any, Any]]:
+def _torchs_groups(saved: Groups, target: Target) -> dict[Tensor, tuple[Any, Any]]:
     """Each parameter's group and key in a checkpoint of the host's own groups, or else of ours."""
     sizes = [len(group["params"]) for group in saved]
-    for groups in (optimizer._passed.groups, optimizer.param_groups):
+    for groups in (target.passed.groups, target.groups):
         params = [param for group in groups for param in group["params"]]
-        if sizes == [len(g["params"]) for g in groups] and set(params) == set(optimizer._params()):
+        if sizes == [len(g["params"]) for g in groups] and set(params) == set(target.params):
             pairs = ((group, key) for group in saved for key in group["params"])
             return dict(zip(params, pairs, strict=True))
-    here = [len(group["params"]) for group in optimizer.param_groups]
+    here = [len(group["params"]) for group in target.groups]
     raise refusal(f"its groups hold {sizes} parameters, and this optimizer's {here}.")
 
 

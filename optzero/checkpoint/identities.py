@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from optzero.checkpoint.header import Header, as_passed
+from optzero.checkpoint.target import Target
 from optzero.core.blueprint import Blueprint
 from optzero.core.errors import ConfigError
 from optzero.core.kinds import Container
@@ -12,27 +13,26 @@ from optzero.core.node import Trait, children, walk
 from optzero.core.selector import ParamInfo
 from optzero.model.groups import rules_of
 from optzero.model.roles import Infos, guess_roles
-from optzero.optimizer.binding import Bound
 
 
-def saved_identities(theirs: Header, optimizer: Bound) -> Iterator[Infos]:
+def saved_identities(theirs: Header, target: Target) -> Iterator[Infos]:
     """What the saving optimizer may have taken each of our tensors to be, the likeliest first."""
-    ours, notes = optimizer._infos, theirs["params"]
-    params = optimizer._params()
+    ours, notes = target.infos, theirs["params"]
+    params = target.params
     if len(notes) == len(params) == len(ours) and all(note["identity"] for note in notes):
-        if tensors := as_passed(theirs, optimizer._passed, ours):
+        if tensors := as_passed(theirs, target.passed, ours):
             pairs = zip(tensors, notes, strict=True)
             yield ours | {t: _with_identity(ours[t], note["identity"]) for t, note in pairs}
         # The host may now pass the same groups as it then had the config make, or the reverse.
         pairs = zip(params, notes, strict=True)
         in_place = ours | {t: _with_identity(ours[t], note["identity"]) for t, note in pairs}
-        if not tensors or not regrouped(optimizer.spec._blueprint, ours, in_place):
+        if not tensors or not regrouped(target.resolved.blueprint, ours, in_place):
             yield in_place
         return
     # Format 1 knew only what it was passed: bare tensors, named ones, or modules.
     plain = {t: replace(info, stacked=False, transposed=False) for t, info in ours.items()}
     named = any(note.get("name") for note in notes)
-    passed = optimizer._passed.infos
+    passed = target.passed.infos
     if named == any(info.names for info in passed.values()):
         yield {
             t: replace(passed.get(t, info), tensor=info.tensor, depth=info.depth)

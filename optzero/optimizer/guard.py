@@ -1,0 +1,48 @@
+"""Notices, at every step, whether the host has changed anything that the engine was built on."""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from optzero.engine.engine import Engine
+from optzero.model.groups import KEY
+
+
+class Guard:
+    """A record of an optimizer's groups, state and parameters, taken when an engine is built.
+
+    `live` has the parameters that the engine updates. The others are frozen or lazy, and the guard
+    fails when one of them starts to take part.
+    """
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, engine: Engine, live: Container[Tensor]
+    ) -> None:
+        groups = optimizer.param_groups
+        self._engine = engine
+        self._groups = _fingerprint(groups)
+        self._dormant = [p for group in groups for p in group["params"] if p not in live]
+
+    def holds(self, optimizer: torch.optim.Optimizer) -> bool:
+        """False if the host has moved, reshaped, replaced, thawed or added anything."""
+        return (
+            self._groups == _fingerprint(optimizer.param_groups)
+            and self._engine.store.state is optimizer.state
+            and not self._engine.stale()
+            and not (self._dormant and any(map(takes_part, self._dormant)))
+        )
+
+
+def takes_part(param: Tensor) -> bool:
+    """Whether a parameter has a shape, and has or can get a gradient."""
+    return (param.requires_grad or param.grad is not None) and not is_lazy(param)
+
+
+def _fingerprint(groups: Sequence[Mapping[str, Any]]) -> list[Any]:
+    return [
+        (list(map(id, group["params"])), len(group), group.get(KEY), str(group.get("nodes")))
+        for group in groups
+    ]
