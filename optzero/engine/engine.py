@@ -1,5 +1,6 @@
 """The top of the engine: evaluates the closure, and passes the result through the chain."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
@@ -76,7 +77,7 @@ class Engine:
         worth_it = size >= COMPILE_FROM or not blueprint.buckets
         compiled = worth_it if blueprint.compile == "auto" else blueprint.compile
         compensated = blueprint.rounding == "compensated"
-        exact = compensated and blueprint.state_dtype is not torch.int8
+        exact = compensated and blueprint.state_dtype not in (torch.int8, *LOW_PRECISION)
         dither = None if exact else Dither(blueprint.seed)
         store = Store(state, self._anchor(), former.store if former else None, dither)
         self.store: Store = store
@@ -112,7 +113,7 @@ class Engine:
         self._info = ClosureInfo(
             params,
             data=[as_real(local(leaf).data) for leaf in self._leaves],
-            rounding=self._rounding,
+            store=store,
             statistics=statistics,
             needs_loss=first(Trait.LOSS),
             probes=first(Trait.PROBES),
@@ -177,7 +178,7 @@ class Engine:
         known = None
         if self._run_info.repeatable:
             known = self._trials.take(info.space.flatten(info.data))
-        trials = self._trials if self._run_info.repeatable else None
+        trials = weakref.proxy(self._trials) if self._run_info.repeatable else None
         point = ClosureObjective(Evaluator(info, self._run_info, closure), trials)
         if begun is None:
             point.begin(known)
@@ -235,7 +236,8 @@ class Engine:
             if offset is not None:
                 update = -offset if training else offset
                 # Without noise, so that the way back undoes it.
-                subtract(self._info.data[index], update, Rounding(self._rounding(index).error))
+                error = self._info.rounding(index).error
+                subtract(self._info.data[index], update, Rounding(error))
         self._tell_autograd([offset is not None for offset in offsets])
 
     def spread(self, state: Saved) -> None:
@@ -258,9 +260,6 @@ class Engine:
             local(param.owner).copy_(value)
             if (id(param.owner), ROUNDING) in self.store.reserved:
                 self.store.get(param, ROUNDING).zero_()
-
-    def _rounding(self, index: int) -> Rounding:
-        return self.store.rounding(self.params[index], self._info.data[index])
 
     def _anchor(self) -> Tensor:
         """The holder of shared state: a trainable parameter, as checkpointers drop the rest."""

@@ -250,3 +250,21 @@ def test_a_search_stores_the_point_that_it_tried():
 
     optimizer.step(closure)
     assert torch.equal(param, tried[-1]) and not torch.equal(param, tried[0])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("scale", [1.0, 1e-6])
+def test_16_bit_state_follows_gradients_that_shrink(dtype, scale):
+    ours, theirs = (torch.zeros(1024, requires_grad=True) for _ in range(2))
+    settings = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-12}
+    optimizers = (
+        optzero.build([ours], preset="adam", state_dtype=dtype, **settings),
+        torch.optim.Adam([theirs], **settings),
+    )
+    for size, steps in ((1.0, 300), (0.1, 1500)):
+        ours.grad = theirs.grad = torch.full((1024,), size * scale)
+        for _ in range(steps):
+            for optimizer in optimizers:
+                optimizer.step()
+    assert ours.mean().item() == pytest.approx(theirs.mean().item(), rel=0.02)
+    assert optimizers[0].node("Adam").mean_square[ours].element_size() == 2

@@ -16,6 +16,7 @@ from optzero.engine.distributed import Ranks
 from optzero.engine.run_info import RunInfo
 from optzero.engine.state.params import Param
 from optzero.engine.state.rounding import Rounding, subtract
+from optzero.engine.state.store import Store
 from optzero.engine.torch_compat import copy_all
 
 
@@ -35,8 +36,7 @@ class ClosureInfo:
     params: Sequence[Param]
     data: list[Tensor]
     """Each parameter's values on this rank. Writing here leaves autograd's graphs usable."""
-    rounding: Callable[[int], Rounding]
-    """Says how this step rounds the parameter at an index."""
+    store: Store
     statistics: Callable[[], list[Tensor]]
     """Gives the buffers that every forward pass updates, such as BatchNorm's."""
     needs_loss: str | None
@@ -59,6 +59,10 @@ class ClosureInfo:
         self.leaves = [param.owner for param in self.params]
         self.shapes = [param.shape for param in self.params]
         self.sharded = any(param.sharding for param in self.params)
+
+    def rounding(self, index: int) -> Rounding:
+        """How this step rounds the parameter at an index."""
+        return self.store.rounding(self.params[index], self.data[index])
 
 
 class Evaluator:

@@ -24,7 +24,8 @@ class ClosureObjective(Objective):
     """The loss and its derivatives at one point, from the closure or from `.grad`.
 
     The point is where the step began, less `step` if that is given. `trials` collects evaluated
-    points, so that under `minimize` the next step can reuse one.
+    points, so that under `minimize` the next step can reuse one. It must be a weak proxy, since it
+    holds objectives in turn.
     """
 
     def __init__(

@@ -158,10 +158,12 @@ def _spread(block: Block, cohorts: list[Cohort | None], present: list[Cohort]) -
     chosen = torch.tensor([places.get(cohort, 0) for cohort in cohorts], device="cpu")
 
     def merged(values: Sequence[Any]) -> Any:
+        many = isinstance(values[0], Sequence)
+        return tuple(map(single, zip(*values, strict=True))) if many else single(values)
+
+    def single(values: Sequence[Any]) -> Any:
         if values.count(values[0]) == len(values):
             return values[0]
-        if isinstance(values[0], Sequence):
-            return tuple(map(merged, zip(*values, strict=True)))
         each = torch.tensor(values, dtype=block.dtype, device="cpu")[chosen]
         return block.spread(each.to(block.device, non_blocking=True))
 

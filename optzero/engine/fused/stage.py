@@ -1,5 +1,6 @@
 """The stage that runs consecutive pointwise nodes, and their pointwise operands, as one."""
 
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -300,7 +301,8 @@ class FusedStage(Stage):
 
     def _lay_out(self) -> Layout:
         launcher = self._launcher if self.runtime.compiled else None
-        return Layout(self, self.fused, self._slots, self.final, launcher, self._spreads)
+        me = weakref.proxy(self)
+        return Layout(me, self.fused, self._slots, self.final, launcher, lambda n: me._spreads(n))
 
     def _sources(self, flow: Flow) -> dict[str, Tensors]:
         """The inputs of the passes by name, each with one tensor for each parameter."""

@@ -1,5 +1,6 @@
 """Lets a node run a child chain on a function of the node's own, as NewtonSolver does."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
@@ -27,7 +28,8 @@ class Solver:
 
     def descend(self, function: Function, start: Tensor) -> Iterator[Objective]:
         """The objective at `start`, and then after each step, for as long as it is asked."""
-        trials = Trials()
+        kept = Trials()
+        trials = weakref.proxy(kept)  # It holds the objectives, which must not hold it in turn.
         objective: Objective = _Formula(function, start, self._stage.space, trials)
         while True:
             yield objective

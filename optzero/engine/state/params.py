@@ -49,7 +49,8 @@ class Param:
         tensor = info.tensor
         wide = torch.promote_types(tensor.dtype.to_real(), torch.float32)
         eight_bit = state_dtype is torch.int8
-        state_dtype = torch.bfloat16 if eight_bit else state_dtype
+        if eight_bit or state_dtype is torch.float16:  # In float16, squared gradients underflow.
+            state_dtype = torch.bfloat16
         return cls(
             info=info,
             name=info.names[0] if info.names else f"parameter {index}",
