@@ -4,12 +4,10 @@ Each is imported when it is first used, so `import optzero` needs none, and a mi
 only the feature named here.
 """
 
-import sys
-import traceback
 from argparse import ArgumentParser
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
-from threading import Thread
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from optzero.config import limits
@@ -68,36 +66,42 @@ def full_key(container: Any) -> str:
     return str(key(None)) if key else ""
 
 
-def lazy_help_allowed() -> AbstractContextManager[Any]:
+@contextmanager
+def lazy_help_allowed() -> Iterator[None]:
     """From Python 3.14 on, argparse checks each help text, and one of Hydra 1.3's is no string.
 
     Where argparse has no such check, this does nothing.
     """
-    from unittest import mock
+    parser: Any = ArgumentParser
+    parser._check_help = lambda *_: None  # It hides the method of a base class.
+    try:
+        yield
+    finally:
+        del parser._check_help
 
-    return mock.patch.object(ArgumentParser, "_check_help", lambda *_: None, create=True)
 
+@cache
+def after_each_job(hook: Callable[[Any], None]) -> None:
+    """From now on, calls `hook` with each job's `JobReturn`, before the config's callbacks.
 
-def add_job_callback(kind: type, thread: Thread) -> bool:
-    """Adds a `kind()` to the callbacks of the job that `thread` is running, unless they have one.
-
-    Hydra takes callbacks only from the config. If its `run_job` is not found, this returns False:
-    a run of `optzero.record` then stays unfinished, and ending it early fails its job.
+    Hydra takes callbacks only from the config, so this wraps the method that calls them. Without
+    it, `optzero.record` raises ImportError.
     """
-    for frame, _ in traceback.walk_stack(sys._current_frames()[thread.ident or 0]):
-        if frame.f_globals.get("__name__") == "hydra.core.utils":
-            held = getattr(frame.f_locals.get("callbacks"), "callbacks", None)
-            if isinstance(held, list):
-                if not any(isinstance(each, kind) for each in held):
-                    held.append(kind())
-                return True
-    return False
+    from hydra._internal.callbacks import Callbacks
+
+    notify = Callbacks.on_job_end
+
+    def on_job_end(self: Any, config: Any, job_return: Any, **more: Any) -> None:
+        hook(job_return)
+        notify(self, config=config, job_return=job_return, **more)
+
+    Callbacks.on_job_end = on_job_end  # type: ignore[method-assign]
 
 
 def job_error(job_return: Any) -> BaseException | None:
     """What a job raised. The public `return_value` prints before it raises.
 
-    Without this name, `optzero.record` cannot close its record, and Hydra warns of that.
+    Without this name, `optzero.record` cannot close its record.
     """
     value = job_return._return_value
     return value if isinstance(value, BaseException) else None

@@ -13,13 +13,19 @@ def record(
 ) -> None:
     """Adds a point to the curve of the running Hydra job, for `optzero report` and the tuner.
 
-    `value` is a validation loss, unless `metric` or `maximize` says otherwise. If the run is
-    diverging, or the tuner finds it hopeless, this raises an exception that ends the job cleanly.
-    The first metric recorded is the one that counts. Others, given after it at the same step, are
-    kept for `optzero report --metric`.
+    Outside a search it only records. In a search that finds the run hopeless, it raises an
+    exception that the app should let pass, and the job then ends normally.
 
-    A run of several processes is ended only with `all_ranks`, which promises that every rank makes
-    this call. They then all follow rank 0.
+    Args:
+        step: The steps taken since the start of the run.
+        value: A validation loss, unless `metric` or `maximize` says otherwise.
+        metric: The value's name. The first metric recorded ranks the run. Others, given after it
+            at the same step, are kept for `optzero report --metric`.
+        maximize: Whether a higher value is better. By default the last word of `metric` tells.
+        all_ranks: Promises that every process makes this call, so that a search can end them all.
+
+    Example:
+        `optzero.record(step, accuracy, metric="accuracy")`, where the loop validates.
     """
     from optzero.lab.hydra_app.recording import add_point
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import hydra
+from hydra.core.utils import env_override
 from hydra.errors import MissingConfigException
 
 from optzero.config.hydra_compat import lazy_help_allowed
@@ -65,7 +65,7 @@ def _start(command: Command) -> None:
     token = CURRENT.set(command)
     try:
         # So told, Hydra hands its errors over and does not print their tracebacks.
-        with mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"), lazy_help_allowed():
+        with env_override({"HYDRA_FULL_ERROR": "1"}), lazy_help_allowed():
             hydra.main(config_path=str(CONFIGS), config_name="run", **options)(trial)()
     finally:
         CURRENT.reset(token)

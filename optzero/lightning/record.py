@@ -1,6 +1,5 @@
-"""Records a Lightning run for `optzero report`."""
+"""Connects a Lightning run to a `Recorder`."""
 
-import math
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -9,66 +8,69 @@ from typing import Any
 from optzero.core.errors import ConfigError, suggest
 from optzero.lab.hydra_app import hosted
 from optzero.lab.training.console import say
-from optzero.lab.training.ledger import limits_in
-from optzero.lab.training.lock import locked
-from optzero.lab.training.record import CLOCKS, Record, Status, is_maximized
-from optzero.lab.training.stopping import Ending, Limits, Watch
+from optzero.lab.training.record import CLOCKS, Record, is_maximized
+from optzero.lab.training.recorder import Recorder
+from optzero.lab.training.stopping import Ending
 from optzero.lightning.callback import Callback
+from optzero.optimizer.modular import Modular
 
 
 class RecordRun(Callback):
-    """Writes `metrics.json` into the Hydra job's folder, so that `optzero report` ranks the run.
+    """Records each validation in the Hydra job's folder, for `optzero report` and the tuner.
 
-    `metric` is a name that validation logs. What else it logs is kept beside it, for
-    `optzero report --metric`. The optimizer described is the trainer's first.
+    It ends a run only in a search that finds the run hopeless, or with `stop_early`.
 
-    Training ends at once if the weights are no longer finite. With `stop_early`, it also ends when
-    `metric` is not finite, or is a loss that has risen tenfold. Under the tuner, it ends when the
-    run is diverging or hopeless.
+    Args:
+        metric: The name, logged by validation, that ranks the run. All else that validation logs
+            is kept for `optzero report --metric`.
+        maximize: Whether a higher `metric` is better. By default its last word tells.
+        stop_early: End training when the weights or `metric` are not finite, or when `metric` is
+            a loss that has risen tenfold.
+
+    Example:
+        `Trainer(callbacks=[RecordRun("val/loss")])`, inside a function marked `@hydra.main`.
     """
 
-    stop_early = False
-
     def __init__(self, metric: str, maximize: bool | None = None, stop_early: bool = False) -> None:
-        self.stop_early = stop_early
         self.metric, self.maximize = metric, is_maximized(metric, maximize)
+        self.stop_early = stop_early
         self._history: list[dict[str, float]] = []
-        self._record: Record | None = None  # Only while training.
+        self._recorder: Recorder | None = None  # Only while training.
         self._job: Any = None  # Hydra's account of the job, in a process that did not start it.
 
     def __getstate__(self) -> dict[str, Any]:
         """Under `ddp_spawn` the workers get a pickle of the callback, and have no Hydra job."""
-        return vars(self) | {"_job": hosted.current_job() or self._job, "_held": None}
+        job = hosted.current_job() or self._job
+        return vars(self) | {"_job": job, "_recorder": None, "_held": None}
 
     def on_train_start(self, trainer: Any, _: Any) -> None:
         if not trainer.enable_validation:
             raise ConfigError("RecordRun ranks runs by validation, and this trainer does none.")
-        job = hosted.current_job() or getattr(self, "_job", None)
-        self._folder = hosted.job_folder(job)
-        resuming = trainer.ckpt_path is not None
-        record = hosted.job_record(job, trainer.optimizers, self.metric, self.maximize, resuming)
-        with ExitStack() as held:
-            if trainer.is_global_zero:
-                held.enter_context(locked(self._folder))
-                hosted.check_free(self._folder, record, resuming)
-            self._held = held.pop_all()
+        job = hosted.current_job() or self._job
+        folder, resuming = hosted.job_folder(job), trainer.ckpt_path is not None
+        chains = [each for each in trainer.optimizers if isinstance(each, Modular)]
+        optimizer = next(iter(chains or trainer.optimizers), None)
+        if optimizer and (fault := hosted.misplaced_preset(job, optimizer)):
+            raise ConfigError(fault)
+        known = hosted.description(job, optimizer, resuming)
+        record = Record(metric=self.metric, maximize=self.maximize, **known)
         record.history = self._history = self._history if trainer.global_step else []
         record.train_seconds = self._history[-1]["seconds"] if self._history else 0.0
-        self._record, self._clock = record, time.perf_counter()
-        limits = limits_in(self._folder)
-        self._ending: Ending | None = None
-        self._watch: Watch | None = None
-        if limits is not None or self.stop_early:
-            self._watch = Watch(self.metric, limits or (Limits() if self.maximize else None))
-            for point in self._history:
-                self._watch.see(point["step"], point[self.metric])
-        self._save(trainer, "unfinished")
+        leads = trainer.is_global_zero
+        self._held = hosted.claim(folder, record, resuming) if leads else ExitStack()
+        watched = self.metric if self.stop_early else None
+        self._recorder = Recorder(record, folder, writes=leads, stop_early=watched)
+        self._recorder.save()
+        # Only rank 0 need have the folder that the search wrote to.
+        self._may_end = trainer.strategy.broadcast(self._recorder.watch is not None)
+        self._clock = time.perf_counter()
 
     def on_train_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         # Looking at a loss makes an accelerator wait, and ranks must agree, so there it is rare.
-        if batch_idx % (1 if module.device.type == "cpu" and trainer.world_size == 1 else 20):
+        every = 1 if module.device.type == "cpu" and trainer.world_size == 1 else 20
+        if not self._may_end or batch_idx % every:
             return
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         # Mixed precision skips a step whose loss is not finite, so the weights decide.
@@ -79,12 +81,12 @@ class RecordRun(Callback):
             self._end(trainer, Ending("diverged", reason))
 
     def on_validation_start(self, trainer: Any, _: Any) -> None:
-        if self._record:
-            self._record.train_seconds += self._lap()
+        if self._recorder:
+            self._recorder.record.train_seconds += self._lap()
             self._earlier = dict(trainer.callback_metrics)
 
     def on_validation_end(self, trainer: Any, _: Any) -> None:
-        if not self._record:
+        if not self._recorder:
             return
         logged = trainer.callback_metrics
         if self.metric not in logged:
@@ -92,30 +94,17 @@ class RecordRun(Callback):
                 f"RecordRun's metric, {self.metric}, is not logged.{suggest(self.metric, logged)} "
                 f"These are: {', '.join(logged) or 'none'}."
             )
-        point = {"step": trainer.global_step, "seconds": self._record.train_seconds}
-        point |= _new_numbers(logged, self._earlier)
-        self._history.append(point | {self.metric: float(logged[self.metric])})
-        self._record.eval_seconds += self._lap()
-        if self._watch is not None:
-            ending = self._watch.see(trainer.global_step, self._history[-1][self.metric])
+        metrics = _new_numbers(logged, self._earlier) | {self.metric: float(logged[self.metric])}
+        ending = self._recorder.add(trainer.global_step, metrics)
+        self._recorder.record.eval_seconds += self._lap()
+        if self._may_end:
             self._end(trainer, trainer.strategy.broadcast(ending))
-        self._save(trainer, "unfinished")
 
     def on_train_end(self, trainer: Any, _: Any) -> None:
-        if self._ending:
-            self._save(trainer, *self._ending)
-        elif not self._history:
-            self._save(trainer, "failed", "it ended before its first validation.")
-        elif not math.isfinite(self._history[-1][self.metric]):
-            self._save(trainer, "diverged", f"{self.metric} is not finite.")
-        else:
-            self._save(trainer, "finished")
-        self._close()
+        self._close(trainer, None)
 
     def on_exception(self, trainer: Any, _: Any, error: BaseException) -> None:
-        if isinstance(error, Exception):  # Else it was interrupted, and stays unfinished.
-            self._save(trainer, "failed", repr(error))
-        self._close()
+        self._close(trainer, error)
 
     def state_dict(self) -> dict[str, Any]:
         return {"history": list(self._history)}
@@ -127,24 +116,21 @@ class RecordRun(Callback):
         # Lightning trains on to `min_epochs` and `min_steps`, by when the run may have caught up.
         obliged = trainer.current_epoch + 1 < (trainer.min_epochs or 0)
         obliged = obliged or trainer.global_step < (trainer.min_steps or 0)
-        if ending and not obliged and not self._ending:
-            self._ending, trainer.should_stop = ending, True
+        if ending and not obliged and self._recorder and not self._recorder.ending:
+            self._recorder.ending, trainer.should_stop = ending, True
             if trainer.is_global_zero:
                 say(f"RecordRun is ending the run. {ending.reason}")
 
-    def _close(self) -> None:
-        if self._record is not None:
-            self._held.close()
-        self._record = None
+    def _close(self, trainer: Any, error: BaseException | None) -> None:
+        recorder, self._recorder = self._recorder, None
+        if recorder:
+            with self._held:
+                recorder.record.step = trainer.global_step
+                recorder.close(error)
 
     def _lap(self) -> float:
         before, self._clock = self._clock, time.perf_counter()
         return self._clock - before
-
-    def _save(self, trainer: Any, status: Status, reason: str = "") -> None:
-        if (record := self._record) and trainer.is_global_zero:
-            record.status, record.reason, record.step = status, reason, trainer.global_step
-            record.save(self._folder)
 
 
 def _new_numbers(logged: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, float]:
@@ -152,7 +138,6 @@ def _new_numbers(logged: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[
     kept = {}
     for name, value in logged.items():
         with suppress(TypeError, ValueError, RuntimeError):  # A callback may put anything there.
-            new = name not in CLOCKS and value is not earlier.get(name)
-            if new and math.isfinite(number := float(value)):
-                kept[name] = number
+            if name not in CLOCKS and value is not earlier.get(name):
+                kept[name] = float(value)
     return kept

@@ -152,11 +152,12 @@ def test_the_report_tells_of_jobs_without_a_record_and_of_early_scores(app, caps
     assert "one at step 8 of 12" in said
 
 
-def test_a_run_that_blows_up_is_marked(app):
+@pytest.mark.parametrize(("stop_early", "steps"), [(True, range(4)), (False, [8])])
+def test_a_run_that_blows_up_is_marked_and_ended_only_on_request(app, stop_early, steps):
     words = ["+optzero@model.optimizer=sgd", "model.optimizer.lr=1e300", "hydra.run.dir=out"]
-    [trainer] = app(*words, max_epochs=5)
+    [trainer] = app(*words, f"+callbacks.r.stop_early={stop_early}", max_epochs=2)
     assert record("out")["status"] == "diverged"
-    assert trainer.global_step < 4
+    assert trainer.global_step in steps
 
 
 @pytest.mark.parametrize(("stop_early", "steps"), [(True, 8), (False, 12)])
@@ -198,9 +199,10 @@ def test_nothing_is_overwritten(app):
     assert record("out") == before
 
     Path("out/metrics.json").write_text('{"mine": 1}')
-    with pytest.raises(optzero.ConfigError, match="is not a record"):
+    with pytest.warns(optzero.ChainWarning, match="is not a record"):
         app("hydra.run.dir=out")
     assert record("out") == {"mine": 1}
+    assert json.loads(Path("out/optzero-metrics.json").read_text())["status"] == "finished"
 
 
 def test_it_needs_hydra(lit, monkeypatch):

@@ -66,6 +66,12 @@ def spawn(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing takes most of a report's time. For tests that do not look at the page."""
+    monkeypatch.setattr("optzero.lab.report.figures.svg", lambda *_: "<svg></svg>")
+
+
+@pytest.fixture
 def metrics():
     return lambda folder="out": json.loads(Path(folder, "metrics.json").read_text())
 

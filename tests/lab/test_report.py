@@ -1,4 +1,5 @@
 import csv
+import shutil
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 import yaml
 
 from optzero.lab.report import main
+from optzero.lab.report.intervals import Estimate
 from optzero.lab.report.ranking import rank
 from optzero.lab.report.runs import survey
 from optzero.lab.report.schedules import courses_of
@@ -84,7 +86,8 @@ def test_the_report_pools_seeds_and_names_the_winner(capsys):
     assert [row["final_loss"] for row in sheet("runs")][:3] == ["1.0", "2.0", "3.0"]
     out = capsys.readouterr().out
     assert "2.0000 ± 1.0000" in out
-    assert "less than two standard errors apart" in out
+    # The paired differences are -0.5, 2.5 and -0.5: their standard error is 1, and t is 4.30.
+    assert "by 0.5 ± 4.3 (95% interval): too close to call" in out
     assert Spec.load("runs/best.yaml") == Spec(lr=0.1, chain=["Adam"])
     page = Page()
     assert page.tags.count("svg") == 2
@@ -120,6 +123,7 @@ def test_the_edge_of_each_optimizers_own_grid_is_flagged(ends, edges):
     assert [entry.edges for entry in found] == [edges] + [[]] * (len(found) - 1)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_steps_and_seconds_to_the_baseline():
     save(
         record([9, 5, 3]),
@@ -142,9 +146,23 @@ def test_seeds_that_end_at_different_steps_share_a_curve():
 
 
 def test_only_seeds_of_one_config_are_pooled():
-    edited = record([9, 3], seed=1)
-    edited.identity["optimizer"] = {"lr": 0.1, "chain": ["Lion"]}
-    assert [entry.finals("loss") for entry in entries(record([9, 1]), edited)] == [[1], [3]]
+    runs = [record([9, end], seed=seed) for seed, end in enumerate([1, 2, 3, 4])]
+    runs[1].identity["optimizer"] = {"lr": 0.1, "chain": ["Lion"]}
+    for run, split in zip(runs, [0, 0, 2, 7], strict=True):  # Only in the third is it the seed.
+        run.identity["task"] = {"seed": split}
+    found = [
+        (entry.finals("loss"), entry.labels["optimizer.chain.0"], entry.labels["task.seed"])
+        for entry in entries(*runs)
+    ]
+    assert found == [([1, 3], "Adam", "0"), ([2], "Lion", "0"), ([4], "Adam", "7")]
+
+
+def test_unpaired_seeds_get_welchs_interval_and_equal_ones_no_margin():
+    # Both variances are 1, so there are 4 degrees of freedom, where t is 2.776.
+    lead = Estimate.of_difference({0: 4, 1: 5, 2: 6}, {3: 1, 4: 2, 5: 3})
+    assert (lead.mean, lead.margin) == pytest.approx((3, 2.776 * (2 / 3) ** 0.5), rel=1e-3)
+    assert Estimate.of([2, 2]) == Estimate(2, 0)
+    assert Estimate.of_difference({0: 4, 1: 5}, {0: 1}) == Estimate(3.5, None)
 
 
 def test_a_repeated_seed_is_one_sample():
@@ -152,6 +170,7 @@ def test_a_repeated_seed_is_one_sample():
     assert (entry.status, entry.spread("loss")) == ("finished", None)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_tasks_are_ranked_apart():
     save(record([9, 1], 0.1), record([9, 2], 0.2, task="other"))
     assert main(["runs"]) == 0
@@ -187,11 +206,12 @@ def test_labels_stay_text(capsys):
 
 
 def test_without_matplotlib_the_extra_is_named(monkeypatch, capsys):
-    save(record([9, 1]))
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    save(*(record([9, lr + seed], lr, seed) for lr in (1, 2) for seed in (0, 1)))
+    for module in ("matplotlib", "scipy.stats"):
+        monkeypatch.setitem(sys.modules, module, None)
     assert main(["runs"]) == 1
     assert "`lab` extra" in capsys.readouterr().err
-    assert sheet("ranking")[0]["loss_mean"] == "1.0"
+    assert sheet("ranking")[0]["loss_mean"] == "1.5"
 
 
 @pytest.mark.parametrize(
@@ -210,21 +230,37 @@ def test_bad_arguments_are_explained(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
-def test_a_report_replaces_its_own_winners_and_no_other_file(capsys):
+@pytest.mark.usefixtures("no_figures")
+def test_a_report_replaces_its_own_winners_and_no_copy_of_them():
     save(record([3, 1]))
     assert main(["runs"]) == 0
+    shutil.copy("runs/best.yaml", "runs/best-by-loss.yaml")
     Path("runs/more").mkdir()
     record([3, 2], task="other").save(Path("runs/more"))
     assert main(["runs"]) == 0
     found = {path.name for path in Path("runs").glob("*.yaml")}
-    assert found == {"best-toy-loss.yaml", "best-other-loss.yaml"}
-
-    Path("runs/best-toy-loss.yaml").write_text("mine")
-    assert main(["runs"]) == 1
-    assert "is not from a report" in capsys.readouterr().err
-    assert Path("runs/best-toy-loss.yaml").read_text() == "mine"
+    assert found == {"best-toy-loss.yaml", "best-other-loss.yaml", "best-by-loss.yaml"}
 
 
+@pytest.mark.usefixtures("no_figures")
+@pytest.mark.parametrize("reported", [False, True])
+@pytest.mark.parametrize("name", ["best.yaml", "ranking.csv", "runs.csv", "report.html"])
+def test_a_users_own_or_edited_file_is_left_as_it_is(capsys, name, reported):
+    save(record([3, 1]))
+    if reported:
+        main(["runs"])
+    with open(f"runs/{name}", "a") as file:
+        file.write("# mine")
+    before = Path("runs", name).read_bytes()
+    for _ in range(2):
+        assert main(["runs"]) == 1
+        out, err = capsys.readouterr()
+        assert f"{name} is not from a report" in err and err.count("\n") == 1
+        assert Path("runs", name).read_bytes() == before
+    assert out.count("Wrote") == 3
+
+
+@pytest.mark.usefixtures("no_figures")
 def test_runs_can_be_ranked_by_their_best_value_or_by_another_metric(capsys):
     runs = [record([3, 1, 2.5], lr=0.1), record([3, 2.2, 2], lr=0.2), record([3, 3, 3], lr=0.3)]
     for run, f1 in zip(runs, (0.5, 0.4, 0.9), strict=True):
@@ -245,6 +281,7 @@ def test_runs_can_be_ranked_by_their_best_value_or_by_another_metric(capsys):
     assert "Add --maximize if a higher f1 is better" in said and "Did you mean loss?" in said
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_stopped_run_is_shown_as_stopped_and_not_ranked():
     save(record([3, 2, 2]), record([3, 1], lr=0.2, status="stopped"))
     assert main(["runs"]) == 0

@@ -11,6 +11,17 @@ def bare_key(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def override_labels(overrides: Iterable[str]) -> dict[str, str]:
+    """Each override's value by its key, without signs or quotes."""
+    labels = {}
+    for override in overrides:
+        value = override.partition("=")[2]
+        if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
+            value = value[1:-1]
+        labels[bare_key(override)] = "deleted" if override.startswith("~") else value
+    return labels
+
+
 def axes(overrides: Iterable[str], intervals: bool) -> list[list[str]]:
     """For each key, the overrides that it takes in turn. An interval gives its two ends."""
     found = {}

@@ -1,9 +1,10 @@
-"""The record of a run in somebody else's Hydra app, so that `optzero report` can rank it."""
+"""Describes a job of a user's Hydra app in a record, so that `optzero report` can rank it."""
 
+import hashlib
 import inspect
-import json
+import os
 import re
-from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,16 @@ from omegaconf import OmegaConf
 
 from optzero.config.load.presets import preset_names
 from optzero.core.errors import ConfigError
-from optzero.lab.hydra_app.trial import override_labels
+from optzero.lab.hydra_app.grid import override_labels
 from optzero.lab.training.assembly import with_target
-from optzero.lab.training.record import METRICS, Record
+from optzero.lab.training.identity import app_identity, as_json
+from optzero.lab.training.lock import locked
+from optzero.lab.training.record import Record, changes
 from optzero.optimizer.modular import Modular
+
+_UNSEEN = "unknown"
+# These say where a job runs, and not what it computes.
+_PLACEMENT = re.compile(r"SLURM_.*|.*RANK|.*_VISIBLE_DEVICES|HOSTNAME")
 
 
 def current_job() -> Any:
@@ -33,66 +40,90 @@ def job_folder(job: Any) -> Path:
     return Path(job.runtime.output_dir)
 
 
-def job_record(
-    hydra: Any,
-    optimizers: Sequence[torch.optim.Optimizer],
-    metric: str,
-    maximize: bool,
-    resuming: bool,
-) -> Record:
-    """Overrides of the optimizer are labelled as in `optzero run`, wherever the app keeps it.
+def description(
+    job: Any, optimizer: torch.optim.Optimizer | None, resuming: bool = False
+) -> dict[str, Any]:
+    """The fields of a `Record` that say which run this is. `optimizer` is None until it is known.
 
-    The optimizer described is the first, if any is known.
+    Overrides of a preset are labelled as in `optzero run`, wherever the app keeps its optimizer.
     """
-    optimizer = optimizers[0] if optimizers else None
     config = _config_of(optimizer) if optimizer else {}
-    labels = {"optimizer": type(optimizer).__name__ if optimizer else "unknown"}
-    groups = [group for group in hydra.runtime.choices if re.match("optzero(/keep)?@", group)]
-    if optimizers and not any(isinstance(each, Modular) for each in optimizers):
-        _refuse_presets({name: hydra.runtime.choices[name] for name in groups}, labels["optimizer"])
-    group = groups[0] if len(groups) == 1 and isinstance(optimizer, Modular) else None
-    for key, value in override_labels(hydra.overrides.task).items():
-        if group and key.startswith(place := f"{group.partition('@')[2]}."):
+    labels = {"optimizer": type(optimizer).__name__ if optimizer else _UNSEEN}
+    groups = _groups(job) if optimizer is None or isinstance(optimizer, Modular) else {}
+    group = next(iter(groups)) if len(groups) == 1 else ""
+    place = group.partition("@")[2]
+    for key, value in override_labels(job.overrides.task).items():
+        if place and key.startswith(f"{place}."):
+            own = key.removeprefix(f"{place}.")
             if resuming:  # The checkpoint's settings have replaced the overrides.
-                held = OmegaConf.select(OmegaConf.create(config), key.removeprefix(place))
-                value = "default" if held is None else str(held)
-            key = f"optimizer.{key.removeprefix(place)}"
+                value = str(OmegaConf.select(OmegaConf.create(config), own, default="default"))
+            key = f"optimizer.{own}"
         labels[key] = value
     if group:
-        labels["optimizer"] = labels.pop(group, str(hydra.runtime.choices[group]))
-    return Record(
-        task=labels.get("task", hydra.job.name),
-        metric=metric,
-        maximize=maximize,
-        labels=labels,
-        optimizer=config,
-        identity={"seed": labels.get("seed", ""), "overrides": labels, "optimizer": config},
-    )
+        labels["optimizer"] = labels.pop(group, groups[group])
+    identity = app_identity(job_folder(job), job.output_subdir, labels, config)
+    identity["config"] |= _variables(identity["config"])
+    return {
+        "task": labels.get("task", job.job.name),
+        "labels": labels,
+        "optimizer": config,
+        "optimizer_key": place,
+        "identity": identity,
+    }
 
 
-def check_free(folder: Path, record: Record, resuming: bool) -> None:
-    """Neither another run's record nor a file of the app's own is overwritten."""
-    if (folder / METRICS).exists():
-        earlier = Record.load(folder)
-        empty = earlier.status == "failed" and not earlier.history
-        if not resuming and not empty and earlier.identity != record.identity:
-            raise ConfigError(f"{folder} holds a run with other settings. Use another folder.")
-
-
-def _refuse_presets(choices: dict[str, str], used: str) -> None:
-    for group, choice in choices.items():
-        if choice in preset_names():
-            raise ConfigError(
-                f"+{group}={choice} did not reach the trainer, which uses {used}. After the @, "
-                "give the key at which the app's config has its optimizer, as in model.optimizer."
+def claim(folder: Path, record: Record, resuming: bool = False) -> ExitStack:
+    """Locks the folder until the result is closed. Another run's record is never overwritten."""
+    with ExitStack() as held:
+        held.enter_context(locked(folder))
+        earlier = Record.found_in(folder)
+        if earlier and earlier.history and not resuming:
+            known = earlier.labels["optimizer"] if record.labels["optimizer"] == _UNSEEN else None
+            labels = record.labels | ({"optimizer": known} if known else {})
+            found = changes(earlier.labels, labels) or changes(
+                earlier.identity.get("config"), record.identity["config"]
             )
+            if found:
+                raise ConfigError(
+                    f"{folder} holds a run with other settings: {'; '.join(found)}. "
+                    "Use another folder."
+                )
+        return held.pop_all()
+
+
+def misplaced_preset(job: Any, optimizer: torch.optim.Optimizer) -> str | None:
+    """What to say if the command chose a preset, and `optimizer` is none."""
+    for group, choice in _groups(job).items():
+        if choice in preset_names() and not isinstance(optimizer, Modular):
+            return (
+                f"+{group}={choice} did not reach the trainer, which uses "
+                f"{type(optimizer).__name__}. After the @, give the key at which the app's config "
+                "has its optimizer, as in model.optimizer."
+            )
+    return None
+
+
+def _groups(job: Any) -> dict[str, str]:
+    """The job's choices from optzero's config groups."""
+    choices = job.runtime.choices.items()
+    return {key: str(name) for key, name in choices if re.match("optzero(/keep)?@", key)}
+
+
+def _variables(config: dict[str, Any]) -> dict[str, str]:
+    """The environment variables that a config reads. Text may be a secret, so it is hashed."""
+    found = {}
+    for name in re.findall(r"\$\{\s*oc\.env:\s*(\w+)", str(config)):
+        if name in os.environ and not _PLACEMENT.fullmatch(name):
+            value = os.environ[name]
+            digest = hashlib.sha256(os.fsencode(value)).hexdigest()[:6]
+            found[f"${name}"] = value if re.fullmatch(r"[\d.e+-]{1,8}", value) else digest
+    return found
 
 
 def _config_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     if isinstance(optimizer, Modular):
-        return with_target(optimizer.spec.to_dict())
+        return with_target(as_json(optimizer.spec.to_dict()))
     kind = type(optimizer)
     taken = inspect.signature(kind).parameters
     defaults = {name: value for name, value in optimizer.defaults.items() if name in taken}
-    plain = json.loads(json.dumps(defaults, default=str))
-    return {"_target_": f"{kind.__module__}.{kind.__qualname__}", **plain}
+    return {"_target_": f"{kind.__module__}.{kind.__qualname__}", **as_json(defaults)}

@@ -15,6 +15,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from optzero.core.errors import ConfigError
+from optzero.lab.hydra_app.grid import override_labels
 from optzero.lab.training import assembly
 from optzero.lab.training.console import outcome, progress_bar, say
 from optzero.lab.training.lock import locked
@@ -68,14 +69,6 @@ def new_record(settings: Settings, overrides: Iterable[str], choices: Mapping[st
     )
 
 
-def override_labels(overrides: Iterable[str]) -> dict[str, str]:
-    labels = {}
-    for override in overrides:
-        key, _, value = override.partition("=")
-        labels[key.lstrip("+~")] = "deleted" if key.startswith("~") else _unquoted(value)
-    return labels
-
-
 def launcher_of(choices: Mapping[str, Any]) -> str:
     return str(choices["hydra/launcher"])
 
@@ -115,11 +108,7 @@ def _train(settings: Settings, record: Record, folder: Path, ranks: Ranks, shown
     else:
         record.history, record.step, record.train_seconds, record.eval_seconds = [], 0, 0, 0
     with progress_bar(record, shown) as advance:
-        try:
-            loop.run(lambda: advance(loop.progress))
-        except KeyboardInterrupt:
-            loop.save_record()
-            raise
+        loop.run(lambda: advance(loop.progress))
 
 
 def _machine(device: torch.device, ranks: Ranks) -> str:
@@ -130,8 +119,3 @@ def _machine(device: torch.device, ranks: Ranks) -> str:
         hardware = device.type
     processes = f", processes: {ranks.count}" if ranks.count > 1 else ""
     return f"torch {torch.__version__}, {hardware}{processes}"
-
-
-def _unquoted(text: str) -> str:
-    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    return text[1:-1] if quoted else text

@@ -2,18 +2,15 @@
 
 import argparse
 import re
+from collections.abc import Callable
 from pathlib import Path
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from optzero.core.errors import ConfigError, optional_import
 from optzero.lab.report import wording
+from optzero.lab.report.files import write_files
 from optzero.lab.report.ranking import Ranking, rank
 from optzero.lab.report.runs import Survey, rescored, survey
-from optzero.lab.report.sheets import write_sheets
+from optzero.lab.report.sheets import sheets
 from optzero.lab.report.verdict import Verdict
 from optzero.lab.training.console import say
 from optzero.lab.training.ledger import TUNING
@@ -64,27 +61,47 @@ def main(argv: list[str]) -> int:
 
 def report_tuning(folder: Path, out: Path) -> None:
     """Prints the answer of the tuner's search in `folder`, and writes its files to `out`."""
-    every = rank(survey(folder).runs)
     verdict = Verdict(folder)
     say(f"\n{wording.tally(verdict.trials)}.")
     if verdict.rounds:
-        _print(wording.columns(verdict.ranking), [entry.rank for entry in verdict.ranking.entries])
+        places = [entry.rank for entry in verdict.ranking.entries]
+        wording.print_table(wording.columns(verdict.ranking), places)
         for line in verdict.dropped():
             say(line)
     if columns := verdict.mattered():
-        _print(columns, [0] * len(columns[0].cells))
+        wording.print_table(columns)
         say(f"{verdict.mattered_note()}\n")
     say("\n".join(verdict.sentences()))
     if verdict.override:
         say(f"\nTo use it, add this to the app's command:\n{verdict.override}\n")
-    out.mkdir(parents=True, exist_ok=True)
-    for path in (*_write_winners([verdict.ranking], out), *write_sheets(every, out)):
-        say(f"Wrote {path}")
-    optional_import("matplotlib", extra="lab")
-    from optzero.lab.report.tuning_page import tuning_page
 
-    (out / "report.html").write_text(tuning_page(verdict), encoding="utf-8")
-    say(f"Wrote {out / 'report.html'}")
+    def page() -> str:
+        from optzero.lab.report.tuning_page import tuning_page
+
+        return tuning_page(verdict)
+
+    publish(out, [verdict.ranking], rank(survey(folder).runs), page)
+
+
+def publish(
+    out: Path, winners: list[Ranking], every: list[Ranking], page: Callable[[], str]
+) -> None:
+    """Writes the best of each of `winners` as YAML, `every` ranking as CSV, and the page.
+
+    `page` is called only if the `lab` extra is installed. The rest is written without it.
+    """
+    texts = sheets(every)
+    for ranking in winners:
+        suffix = re.sub(r"[^\w.-]", "_", f"-{ranking.task}-{ranking.metric}")
+        if ranking.winner is not None:
+            name = f"best{suffix * (len(winners) > 1)}.yaml"
+            texts[name] = wording.winner_yaml(ranking) + _SIGNATURE
+    try:
+        for module in ("matplotlib", "jinja2"):
+            optional_import(module, extra="lab")
+        texts["report.html"] = page()
+    finally:
+        write_files(out, texts)
 
 
 def _report(found: Survey, folder: Path, out: Path, baseline: str | None) -> None:
@@ -93,52 +110,21 @@ def _report(found: Survey, folder: Path, out: Path, baseline: str | None) -> Non
         _show(ranking, folder)
     for line in (f"{wording.tally(run.record for run in found.runs)}.", *found.remarks):
         say(line)
-    out.mkdir(parents=True, exist_ok=True)
-    for path in (*_write_winners(rankings, out), *write_sheets(rankings, out)):
-        say(f"Wrote {path}")
-    optional_import("matplotlib", extra="lab")
-    from optzero.lab.report.page import page
 
-    (out / "report.html").write_text(page(rankings, found), encoding="utf-8")
-    say(f"Wrote {out / 'report.html'}")
+    def page() -> str:
+        from optzero.lab.report.sweep_page import sweep_page
 
+        return sweep_page(rankings, found)
 
-def _print(columns: list[wording.Column], places: list[int | None]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for column in columns:
-        table.add_column(Text(column.title), justify="right" if column.numeric else "left")
-    for index, place in enumerate(places):
-        style = {1: "bold", None: "dim"}.get(place)
-        table.add_row(*(Text(column.cells[index]) for column in columns), style=style)
-    # At its full width, since a narrow terminal or a pipe would cut digits off.
-    Console(width=10_000).print(table)
+    publish(out, rankings, rankings, page)
 
 
 def _show(ranking: Ranking, folder: Path) -> None:
     say(f"{ranking.task}, by {wording.goal(ranking)}")
-    _print(wording.columns(ranking), [entry.rank for entry in ranking.entries])
-    for note in wording.notes(ranking):
-        say(note)
+    wording.print_table(wording.columns(ranking), [entry.rank for entry in ranking.entries])
+    for line in (*wording.comparison(ranking), *wording.notes(ranking)):
+        say(line)
     if ranking.winner is not None:
         places = (str(folder / run.folder) for run in ranking.winner.finished if run.folder)
         say(f"The best setting ran in {', '.join(places)}.")
         say(f"\n{wording.winner_yaml(ranking)}")
-
-
-def _write_winners(rankings: list[Ranking], out: Path) -> list[Path]:
-    """Replaces those of an earlier report, and no other file."""
-    texts = {}
-    for ranking in rankings:
-        suffix = re.sub(r"[^\w.-]", "_", f"-{ranking.task}-{ranking.metric}")
-        path = out / f"best{suffix if len(rankings) > 1 else ''}.yaml"
-        if ranking.winner is not None:
-            texts[path] = wording.winner_yaml(ranking) + _SIGNATURE
-    named = [*out.glob("best.yaml"), *out.glob("best-*-*.yaml")]
-    earlier = {path for path in named if _SIGNATURE in path.read_text("utf-8", "replace")}
-    if foreign := [path for path in named if path in texts and path not in earlier]:
-        raise ConfigError(f"{foreign[0]} is not from a report. Rename it, or give another --out.")
-    for path in earlier - texts.keys():
-        path.unlink()
-    for path, text in texts.items():
-        path.write_text(text, encoding="utf-8")
-    return list(texts)

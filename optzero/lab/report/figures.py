@@ -75,6 +75,15 @@ def crop(ranking: Ranking) -> tuple[float, float] | None:
     return min(kept) - margin, max(kept) + margin
 
 
+def curves_caption(ranking: Ranking) -> str:
+    chosen = featured(ranking)
+    if not any(entry.curve(ranking.metric) for entry in chosen):
+        return ""
+    caption = "Validation curves against steps (left) and training time (right)."
+    caption += " Lines are means over seeds, and bands span the seeds." * ranking.has_seeds
+    return caption + " Other settings are in grey." * (len(chosen) < len(ranking.entries))
+
+
 def curves(ranking: Ranking) -> Figure:
     """Validation loss, and the ranked metric, against steps and against seconds."""
     names = dict.fromkeys(["loss", ranking.metric])
@@ -108,6 +117,26 @@ def curves(ranking: Ranking) -> Figure:
     lines = [Line2D([], [], color=c, linestyle="-" if e.finished else "--") for e, c in chosen]
     legend(figure, lines, labels, per_row)
     return figure
+
+
+def sensitivity_caption(ranking: Ranking) -> str:
+    keys = swept(ranking)
+    numeric = any(map(ranking.is_numeric, keys))
+    # Of two names, the table has said it all.
+    if ranking.winner is None or not keys or not (numeric or len(ranking.entries) > 2):
+        return ""
+    caption = f"Sensitivity of the {ranking.scoring} {ranking.metric} to each swept value."
+    if numeric:
+        caption += " Against a number, each point is the best setting with that value"
+        caption += ", and the ring marks the winner."
+        if any(entry.broken for entry in ranking.entries):
+            caption += " A cross on the frame marks runs that diverged or failed."
+        if any(entry.status == "stopped" for entry in ranking.entries):
+            caption += " A triangle on the frame marks runs that were stopped."
+    if 1 < len(ranking.families()) < len(ranking.entries):
+        caption += " Against a name, the filled point is the best of its kind."
+    caption += " The worst settings are off the scale." * bool(crop(ranking))
+    return caption + " Bars are one standard deviation over seeds." * ranking.has_seeds
 
 
 def sensitivity(ranking: Ranking) -> Figure:

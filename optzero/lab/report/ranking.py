@@ -4,18 +4,21 @@ import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
+from itertools import chain
 from typing import Any
 
 from optzero.core.errors import ConfigError, suggest
 from optzero.lab.report.runs import Run
+from optzero.lab.training.identity import differences
 
 Point = dict[str, float]
 
 # Overrides that do not tell one entry of a ranking from another.
 _NOT_COMPARED = ("seed", "task", "sweep", "search", "checkpoint_seconds", "dry_run")
+# Configs that differ in more keys than this are labelled by their folders.
+_MOST_EDITS = 3
 
 
 @dataclass
@@ -99,6 +102,10 @@ class Ranking:
         """Which value of each run's metric counts."""
         return "best" if self.entries[0].runs[0].at_best else "final"
 
+    @property
+    def has_seeds(self) -> bool:
+        return any(len(entry.finished) > 1 for entry in self.entries)
+
     def is_numeric(self, key: str) -> bool:
         return all(number(entry.labels[key]) is not None for entry in self.entries)
 
@@ -152,36 +159,59 @@ def number(text: str) -> float | None:
 
 
 def _pool(runs: list[Run]) -> list[Entry]:
-    given = dict.fromkeys(key for run in runs for key in run.record.labels)
-    keys = [key for key in given if key not in _NOT_COMPARED]
-    by_labels = defaultdict(list)
-    for run in runs:
-        by_labels[tuple(_label(run, key) for key in keys)].append(run)
+    """An entry for each config. Those that their overrides do not tell apart get more labels."""
+    places = {run.record.optimizer_key for run in runs} - {""}
+    given = [{_renamed(k, places): v for k, v in run.record.labels.items()} for run in runs]
+    keys = [key for key in dict.fromkeys(chain(*given)) if key not in _NOT_COMPARED]
+    by_labels: dict[tuple[str, ...], list[list[Run]]] = defaultdict(list)
+    for run, labels in zip(runs, given, strict=True):
+        pools = by_labels[tuple(_label(run, key, labels.get(key)) for key in keys)]
+        if pool := next((each for each in pools if not _differing(each[0], run)), None):
+            pool.append(run)
+        else:
+            pools.append([run])
+    edited = dict.fromkeys(
+        key
+        for first, *others in by_labels.values()
+        for other in others
+        for key in _differing(first[0], other[0])
+    )
     entries = []
-    for values, alike in by_labels.items():
-        labels = dict(zip(keys, values, strict=True))
-        if len({json.dumps(_unseeded(r.record.identity), sort_keys=True) for r in alike}) == 1:
-            entries.append(Entry(labels, _one_per_seed(alike)))
-            continue
-        # Two commands may give one name to different things, such as a file that was edited.
-        origins = list(dict.fromkeys(run.origin for run in alike))
-        for origin in origins:
-            own = _one_per_seed([run for run in alike if run.origin == origin])
-            entries.append(Entry(labels | _folder_label(origin, origins), own))
+    for values, pools in by_labels.items():
+        for pool in pools:
+            if len(edited) > _MOST_EDITS or "folder" in edited:
+                more = {"folder": str(pool[0].folder or pool[0].origin)}
+            else:
+                more = {key: _label(pool[0], key) for key in edited}
+            entries.append(Entry(dict(zip(keys, values, strict=True)) | more, _one_per_seed(pool)))
     return entries
 
 
-def _folder_label(origin: Path, origins: list[Path]) -> dict[str, str]:
-    return {"folder": str(origin)} if len(origins) > 1 else {}
+def _renamed(key: str, places: set[str]) -> str:
+    """`model.optimizer.lr` of the app's own optimizer shares a column with a preset's `lr`."""
+    place = next((each for each in places if key.startswith(f"{each}.")), None)
+    return key if place is None else f"optimizer{key.removeprefix(place)}"
 
 
-def _label(run: Run, key: str) -> str:
+def _differing(one: Run, other: Run) -> list[str]:
+    """The keys at which two runs' configs differ, other than those that hold each run's seed."""
+    ours, theirs = one.record.identity, other.record.identity
+    seeds = str(ours["seed"]), str(theirs["seed"])
+    keys = [
+        key
+        for key, *values in differences(ours, theirs)
+        if not (key.endswith("seed") and tuple(map(str, values)) == seeds)
+    ]
+    # An app's config is the cause of what differs in the optimizer that it built.
+    return [key.removeprefix("config.") for key in keys if key.startswith("config.")] or keys
+
+
+def _label(run: Run, key: str, text: str | None = None) -> str:
     """What a run was given for `key`, or else what its config held. `1e-3` and `0.001` agree."""
-    text = run.record.labels.get(key)
     if text is None:
-        held: Any = run.record.identity
-        for part in key.split("."):
-            held = held.get(part, "default") if isinstance(held, Mapping) else "default"
+        identity = run.record.identity
+        found = (_at(config, key) for config in (identity.get("config"), identity))
+        held = next((value for value in found if value is not ...), "default")
         text = held if isinstance(held, str) else json.dumps(held)
     value = number(text)
     if value is None or key == "optimizer" or text.isdigit():
@@ -189,10 +219,13 @@ def _label(run: Run, key: str) -> str:
     return repr(value).removesuffix(".0")
 
 
-def _unseeded(config: Any) -> Any:
-    if not isinstance(config, dict):
-        return config
-    return {key: _unseeded(value) for key, value in config.items() if key != "seed"}
+def _at(config: Any, key: str) -> Any:
+    """The value at a dotted key, or `...` if there is none."""
+    for part in key.split("."):
+        if isinstance(config, list):
+            config = {str(index): item for index, item in enumerate(config)}
+        config = config.get(part, ...) if isinstance(config, dict) else ...
+    return config
 
 
 def _one_per_seed(runs: list[Run]) -> list[Run]:

@@ -11,7 +11,15 @@ from optzero.core.errors import ConfigError, suggest
 from optzero.lab.hydra_app import grid
 from optzero.lab.report.trials import as_record, score_name
 from optzero.lab.training.ledger import TUNING, Tuning, trials_in
-from optzero.lab.training.record import CLOCKS, METRICS, PLAN, Plan, Record, usual_direction
+from optzero.lab.training.record import (
+    CLOCKS,
+    METRICS,
+    PLAN,
+    SPARE_METRICS,
+    Plan,
+    Record,
+    usual_direction,
+)
 
 
 @dataclass
@@ -62,14 +70,15 @@ def survey(root: Path) -> Survey:
             )
         except ConfigError as error:
             found.remarks.append(f"The search in {root / origin} is left out: {error}")
-    for path in sorted(root.rglob(METRICS), key=lambda path: (len(str(path)), path)):
+    files = {path.parent: path for name in (METRICS, SPARE_METRICS) for path in root.rglob(name)}
+    for path in sorted(files.values(), key=lambda path: (len(str(path.parent)), path)):
         folder = path.parent.relative_to(root)
         if any(origin in folder.parents for origin in tuned):
             continue
         origin = next((above for above in (folder, *folder.parents) if above in plans), folder)
-        try:
-            found.runs.append(Run(Record.load(path.parent), folder, origin))
-        except ConfigError:
+        if record := Record.found_in(path.parent):
+            found.runs.append(Run(record, folder, origin))
+        else:
             found.remarks.append(f"{path.relative_to(root)} cannot be read, and is left out.")
     for origin, plan in plans.items():
         found.commands.append(plan.arguments)

@@ -31,6 +31,11 @@ def courses_of(entry: Entry) -> list[Course]:
     return []
 
 
+def schedules_caption(ranking: Ranking) -> str:
+    caption = "The configs' schedules, before those of groups and any scheduler of the host."
+    return caption if any(map(courses_of, featured(ranking))) else ""
+
+
 def schedules(ranking: Ranking) -> Figure:
     """A panel for each scheduled field, in the colours of the validation curves."""
     panels, lines, labels = defaultdict(list), [], []

@@ -1,7 +1,7 @@
 """The report as CSV: a row for each entry of the ranking, and a row for each run."""
 
 import csv
-from pathlib import Path
+import io
 from typing import Any
 
 from optzero.lab.report.ranking import Entry, Ranking, number
@@ -10,12 +10,13 @@ from optzero.lab.training.record import CLOCKS
 Row = dict[str, Any]
 
 
-def write_sheets(rankings: list[Ranking], folder: Path) -> list[Path]:
+def sheets(rankings: list[Ranking]) -> dict[str, str]:
+    """The text of each file, by its name."""
     pairs = [(ranking, entry) for ranking in rankings for entry in ranking.entries]
-    return [
-        _write(folder / "ranking.csv", [_entry_row(*pair) for pair in pairs]),
-        _write(folder / "runs.csv", [row for pair in pairs for row in _run_rows(*pair)]),
-    ]
+    return {
+        "ranking.csv": _csv([_entry_row(*pair) for pair in pairs]),
+        "runs.csv": _csv([row for pair in pairs for row in _run_rows(*pair)]),
+    }
 
 
 def _entry_row(ranking: Ranking, entry: Entry) -> Row:
@@ -46,13 +47,12 @@ def _run_rows(ranking: Ranking, entry: Entry) -> list[Row]:
     return rows
 
 
-def _write(path: Path, rows: list[Row]) -> Path:
+def _csv(rows: list[Row]) -> str:
     titles = list(dict.fromkeys(title for row in rows for title in row))
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(_as_text, titles))
-        writer.writerows([_as_text(row.get(title)) for title in titles] for row in rows)
-    return path
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(map(_as_text, titles))
+    writer.writerows([_as_text(row.get(title)) for title in titles] for row in rows)
+    return text.getvalue()
 
 
 def _as_text(value: object) -> str:

@@ -2,32 +2,31 @@
 
 import shlex
 from collections.abc import Iterator
-from html import escape
 
 from optzero.lab.report import figures, wording
-from optzero.lab.report.page import document, listing, plot, table
+from optzero.lab.report.page import Block, Heading, Listing, Paragraph, Plot, Table, render
 from optzero.lab.report.verdict import Verdict
 from optzero.lab.report.wording import Column
 from optzero.lab.training.ledger import OWN, Trial
 
 
 def tuning_page(verdict: Verdict) -> str:
-    first, *rest = map(escape, verdict.sentences())
+    first, *rest = verdict.sentences()
     spent = wording.duration(sum(trial.cost or 0 for trial in verdict.trials))
-    body = [
-        f"<p><b>{first}</b> {' '.join(rest)}</p>",
-        f'<p class="note">{escape(wording.tally(verdict.trials))}, in {spent}.</p>',
+    body: list[Block] = [
+        Paragraph(" ".join(rest), lead=first),
+        Paragraph(f"{wording.tally(verdict.trials)}, in {spent}.", note=True),
     ]
     if verdict.override:
-        body.append(listing("The override.", "Add it to the app's command.", verdict.override))
+        body.append(Listing("The override.", "Add it to the app's command.", verdict.override))
     if verdict.winner is not None:
-        body.append(listing("best.yaml.", "", wording.winner_yaml(verdict.ranking)))
+        body.append(Listing("best.yaml.", "", wording.winner_yaml(verdict.ranking)))
     body += [*_finalists(verdict), *_search(verdict)]
-    body.append(listing("To reproduce.", "", shlex.join(verdict.tuning.command)))
-    return document(f"The best optimizer for {verdict.tuning.task}", body)
+    body.append(Listing("To reproduce.", "", shlex.join(verdict.tuning.command)))
+    return render(f"The best optimizer for {verdict.tuning.task}", body)
 
 
-def _finalists(verdict: Verdict) -> Iterator[str]:
+def _finalists(verdict: Verdict) -> Iterator[Block]:
     if not verdict.rounds:
         return
     ranking = verdict.ranking
@@ -36,18 +35,18 @@ def _finalists(verdict: Verdict) -> Iterator[str]:
         "The best few and the app's own optimizer, on seeds that the search did not see. "
         f"{better} is better. Values are the mean ± the standard deviation."
     )
-    yield "<h2>The last stage</h2>"
+    yield Heading("The last stage")
     places = [entry.rank for entry in ranking.entries]
-    yield table("Finalists.", caption, wording.columns(ranking), places, verdict.dropped())
+    yield Table("Finalists.", caption, wording.columns(ranking), places, verdict.dropped())
     if (curves := verdict.curves) is not None:
         caption = "Against steps (left) and training time (right). Bands span the seeds."
-        yield plot("Curves.", caption, figures.svg(figures.curves, curves, "finalists"))
+        yield Plot("Curves.", caption, figures.svg(figures.curves, curves, "finalists"))
 
 
-def _search(verdict: Verdict) -> Iterator[str]:
-    yield "<h2>The search</h2>"
+def _search(verdict: Verdict) -> Iterator[Block]:
+    yield Heading("The search")
     if columns := verdict.mattered():
-        yield table("What mattered.", verdict.mattered_note(), columns)
+        yield Table("What mattered.", verdict.mattered_note(), columns)
     rates = [trial for trial in verdict.searched if trial.stage != "refine" and trial.settings]
     if any(trial.score is not None for trial in rates):
         ranking = verdict.rank(rates, optimizer=verdict.trials[0].contestant)
@@ -56,7 +55,7 @@ def _search(verdict: Verdict) -> Iterator[str]:
             "that was stopped, and a cross one that diverged or failed."
         )
         if figures.swept(ranking):
-            yield plot("Rates.", caption, figures.svg(figures.sensitivity, ranking, "rates"))
+            yield Plot("Rates.", caption, figures.svg(figures.sensitivity, ranking, "rates"))
     trials = sorted(verdict.searched, key=verdict.tuning.badness)
     places = [place * (t.score is not None) or None for place, t in enumerate(trials, start=1)]
     columns = [
@@ -68,7 +67,7 @@ def _search(verdict: Verdict) -> Iterator[str]:
     ]
     faults = [f"{t.name} failed: {t.reason}" for t in verdict.trials if t.status == "failed"]
     caption = f"All had the same seed, and so the best are flattered. The {OWN} is in folder 0."
-    yield table("Every run.", caption, columns, places, faults)
+    yield Table("Every run.", caption, columns, places, faults)
 
 
 def _status(trial: Trial) -> str:

@@ -5,35 +5,15 @@ import shlex
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from optzero.core.errors import optional_import
+from optzero.lab.report.intervals import Estimate, rounded
 from optzero.lab.report.ranking import Entry, Ranking, rank
 from optzero.lab.report.runs import Run
 from optzero.lab.report.trials import as_record, score_name
 from optzero.lab.report.wording import Column
 from optzero.lab.training.ledger import OWN, Trial, Tuning, trials_in
-
-
-@dataclass(frozen=True)
-class Estimate:
-    mean: float
-    margin: float | None
-    """Half the width of Student's 95% interval, if there are samples enough."""
-
-    @classmethod
-    def of(cls, samples: Sequence[float]) -> "Estimate":
-        if len(samples) < 2:
-            return cls(samples[0], None)
-        student = optional_import("scipy.stats", extra="tune").t
-        factor = float(student.ppf(0.975, len(samples) - 1))
-        error = statistics.stdev(samples) / math.sqrt(len(samples))
-        return cls(statistics.fmean(samples), factor * error)
-
-    def __str__(self) -> str:
-        margin = "" if self.margin is None else f" ± {_rounded(self.margin, 2)}"
-        return _rounded(self.mean, 3) + margin
 
 
 class Verdict:
@@ -137,7 +117,7 @@ class Verdict:
             spreads = [s for s in map(_spread, alike.values()) if s is not None]
             rows.append((name, chosen, " to ".join(ends), max(spreads, default=None)))
         rows.sort(key=lambda row: math.inf if row[3] is None else -row[3])
-        effects = ["–" if row[3] is None else _rounded(row[3], 2) for row in rows]
+        effects = ["–" if row[3] is None else rounded(row[3], 2) for row in rows]
         titles = ("setting", "best", "tried")
         return [
             *(Column(t, [str(row[i]) for row in rows], False) for i, t in enumerate(titles)),
@@ -147,9 +127,7 @@ class Verdict:
     def mattered_note(self) -> str:
         best = self.ranking.winner
         spread = best.spread(self.metric) if best else None
-        noise = (
-            f" Another seed moves the winner's by about {_rounded(spread, 2)}." if spread else ""
-        )
+        noise = f" Another seed moves the winner's by about {rounded(spread, 2)}." if spread else ""
         return (
             f"An effect is the widest gap in {self.metric} between finished runs that differ in "
             f"that setting alone, on one seed.{noise}"
@@ -235,7 +213,3 @@ def _spread(trials: list[Trial]) -> float | None:
 
 def _setting(name: str, value: float) -> str:
     return "on" if name == "cautious" else f"{value:.4g}"
-
-
-def _rounded(value: float, digits: int) -> str:
-    return f"{float(f'{value:.{digits}g}'):g}"

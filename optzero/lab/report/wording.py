@@ -1,14 +1,18 @@
 """The cells and sentences that the terminal and the page share."""
 
-import math
-import statistics
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
 from optzero.config.resolve.export import dumped
 from optzero.core.node import WORDS
+from optzero.lab.report.intervals import Estimate
 from optzero.lab.report.ranking import Entry, Ranking, number
 from optzero.lab.report.trials import CHANGES
 from optzero.lab.training.assembly import is_chain
@@ -24,6 +28,18 @@ class Column:
     title: str
     cells: list[str]
     numeric: bool = True
+
+
+def print_table(columns: list[Column], places: Sequence[int | None] = ()) -> None:
+    """`places` are the rows' ranks: the first is set in bold, and those with none in grey."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for column in columns:
+        table.add_column(Text(column.title), justify="right" if column.numeric else "left")
+    for index, place in enumerate(places or [0] * len(columns[0].cells)):
+        style = {1: "bold", None: "dim"}.get(place)
+        table.add_row(*(Text(column.cells[index]) for column in columns), style=style)
+    # At its full width, since a narrow terminal or a pipe would cut digits off.
+    Console(width=10_000).print(table)
 
 
 def short_key(key: str) -> str:
@@ -92,6 +108,25 @@ def columns(ranking: Ranking) -> list[Column]:
     return found
 
 
+def comparison(ranking: Ranking) -> list[str]:
+    """Sentences on how far the winner is ahead of the second, and on how sure that is."""
+    if len(ranking.entries) < 2 or not ranking.entries[1].rank or ranking.entries[1].broken:
+        return []
+    first, second = (
+        {run.record.identity["seed"]: run.scored[ranking.metric] for run in entry.finished}
+        for entry in ranking.entries[:2]
+    )
+    higher, lower = (first, second) if ranking.maximize else (second, first)
+    try:
+        lead = Estimate.of_difference(higher, lower)
+    except ModuleNotFoundError as error:
+        return [f"The winner's lead has no interval: {error}"]
+    ahead = f"The winner leads the second ({name(ranking, ranking.entries[1])}) by {lead}"
+    if lead.margin is None:
+        return [f"{ahead}.", "More seeds would show how much of that is chance."]
+    return [f"{ahead} (95% interval){': too close to call' * (lead.mean <= lead.margin)}."]
+
+
 def notes(ranking: Ranking) -> list[str]:
     """What to know before trusting the table."""
     found = [
@@ -109,8 +144,6 @@ def notes(ranking: Ranking) -> list[str]:
         found.append("No run has finished, so there is no winner.")
     elif ranking.winner.broken:
         found.append("Every setting diverged or failed on some seed, including the best.")
-    if _is_close(ranking):
-        found.append("The first two are less than two standard errors apart: too close to call.")
     records = [run.record for entry in ranking.entries for run in entry.finished]
     if early := [record for record in records if record.history[-1]["step"] < record.step]:
         found.append(
@@ -132,7 +165,7 @@ def winner_yaml(ranking: Ranking) -> str:
     beside = {
         key: value
         for key, value in winner.labels.items()
-        if key.split(".")[0] not in ("optimizer", "lr_scale", "folder")
+        if key.split(".")[0] not in ("optimizer", "lr_scale", "folder") and value
     }
     for key, plain in (("schedule", "constant"), ("warmup", 0)):
         if record.identity.get(key, plain) != plain:
@@ -153,14 +186,6 @@ def _closed(config: dict[str, Any]) -> dict[str, Any]:
     if config.get("preset"):
         unset -= Spec(preset=config["preset"]).keywords.keys()
     return config | {word: None for word in WORDS if word in unset}
-
-
-def _is_close(ranking: Ranking) -> bool:
-    samples = [entry.finals(ranking.metric) for entry in ranking.entries[:2]]
-    if len(samples) < 2 or min(map(len, samples)) < 2:
-        return False
-    error = math.sqrt(sum(statistics.variance(each) / len(each) for each in samples))
-    return abs(statistics.fmean(samples[0]) - statistics.fmean(samples[1])) < 2 * error
 
 
 def _estimate(entry: Entry, metric: str) -> str:

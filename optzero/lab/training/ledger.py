@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from optzero.core.errors import ConfigError
-from optzero.lab.training.record import Record, Status, replacing
+from optzero.lab.training.record import UNNAMED, Record, Status, replacing
 from optzero.lab.training.stopping import Limits
 
 TRIAL = "trial.json"
@@ -15,9 +15,6 @@ TUNING = "tuning.json"
 
 OWN = "app's own"
 """What the app's own optimizer is called. It is always trial 0."""
-
-UNNAMED = "value"
-"""The metric of a run that gave `optzero.record` no name."""
 
 Stage = Literal["own", "bracket", "refine", "final"]
 M = TypeVar("M", bound=BaseModel)
@@ -99,6 +96,7 @@ class Trial(BaseModel):
 
     def save(self, folder: Path) -> None:
         _save(self, folder / TRIAL)
+        self.limits.save(folder)
 
     @classmethod
     def load(cls, folder: Path) -> "Trial":
@@ -146,11 +144,6 @@ class Tuning(BaseModel):
 def trials_in(folder: Path) -> list[Trial]:
     paths = (path for path in folder.glob(f"*/{TRIAL}") if path.parent.name.isdigit())
     return sorted((Trial.load(path.parent) for path in paths), key=lambda trial: trial.number)
-
-
-def limits_in(folder: Path) -> Limits | None:
-    """The tuner's limits for the job that runs in `folder`, or None if it is no trial."""
-    return Trial.load(folder).limits if (folder / TRIAL).exists() else None
 
 
 def _save(model: BaseModel, path: Path) -> None:

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optzero.core.curve import curve
 from optzero.core.errors import ConfigError
 from optzero.lab.training.assembly import is_chain, measure
-from optzero.lab.training.ledger import limits_in
 from optzero.lab.training.ranks import Ranks
 from optzero.lab.training.record import CHECKPOINT, Record, Status, replacing
+from optzero.lab.training.recorder import Recorder
 from optzero.lab.training.seeding import seed_globals
 from optzero.lab.training.settings import Settings
-from optzero.lab.training.stopping import BLOW_UP, Watch
+from optzero.lab.training.stopping import BLOW_UP, Ending
 from optzero.optimizer.modular import Modular
 
 
@@ -27,7 +28,7 @@ class _Ended(Exception):
 
     def __init__(self, reason: str, status: Status = "diverged") -> None:
         super().__init__(reason)
-        self.status = status
+        self.ending = Ending(status, reason)
 
 
 class Loop:
@@ -55,10 +56,7 @@ class Loop:
         if isinstance(optimizer, Modular) and optimizer.spec._blueprint.total_steps == "auto":
             if settings.steps is None:
                 raise ConfigError("optimizer.total_steps is auto, so give the run `steps`.")
-            optimizer.total_steps = settings.steps
-        self.watches = {"loss": Watch("The loss", None)} if settings.stop_early else {}
-        if (limits := limits_in(folder)) is not None:
-            self.watches[record.metric] = Watch(record.metric, limits)
+            optimizer.total_steps = max(1, settings.steps // optimizer.calls_per_update)
 
     @property
     def progress(self) -> float:
@@ -68,13 +66,16 @@ class Loop:
         return max(by_steps, by_seconds)
 
     def run(self, on_step: Callable[[], None] = lambda: None) -> None:
+        watched = "loss" if self.settings.stop_early else None
+        recorder = Recorder(self.record, self.folder, writes=self.ranks.leads, stop_early=watched)
         try:
-            self._train(on_step)
-        except _Ended as error:
-            self.record.status, self.record.reason = error.status, str(error)
-        else:
-            self.record.status = "finished"
-        self.save_record()
+            self._train(recorder, on_step)
+        except _Ended as ended:
+            recorder.ending = ended.ending
+        except KeyboardInterrupt:
+            recorder.save()
+            raise
+        recorder.close()
 
     def restore(self) -> None:
         """Continues from the checkpoint in the folder."""
@@ -93,34 +94,24 @@ class Loop:
                 f"{path} cannot be resumed: {error}\nDelete it to start this run again."
             ) from error
 
-    def save_record(self) -> None:
-        if self.ranks.leads:
-            self.record.save(self.folder)
-
-    def _train(self, on_step: Callable[[], None]) -> None:
+    def _train(self, recorder: Recorder, on_step: Callable[[], None]) -> None:
         record = self.record
         self._set_mode(training=True)
         if not record.history:
-            self._evaluate()
-        for point in record.history:
-            self._watch(point)
-        self.save_record()
-        checkpointed = recorded = time.monotonic()
+            self._evaluate(recorder)
+        recorder.save()  # A checkpoint never lies in a folder without its record.
+        checkpointed = time.monotonic()
         while self.progress < 1:
             seconds = self._step()
             # Ranks must agree on the clock, or some would stop or save while others go on.
             seconds, unsaved = self.ranks.largest(seconds, time.monotonic() - checkpointed)
             record.train_seconds += seconds
             if record.step % self.settings.eval_every == 0 or self.progress >= 1:
-                self._evaluate()
-                if self.progress < 1:
-                    self._watch(record.history[-1])
+                self._evaluate(recorder)
             if unsaved >= self.settings.checkpoint_seconds:
                 self._checkpoint()
                 checkpointed = time.monotonic()
-            if time.monotonic() - recorded > 2:
-                self.save_record()
-                recorded = time.monotonic()
+            recorder.save_if_due()
             on_step()
         # The last checkpoint holds the weights that were scored, also for schedule-free methods.
         self._set_mode(training=False)
@@ -128,11 +119,6 @@ class Loop:
         first, last = (record.history[index].get("loss", 0) for index in (0, -1))
         if last > BLOW_UP * first > 0:
             raise _Ended(f"The loss rose from {first:.3g} to {last:.3g}.")
-
-    def _watch(self, point: dict[str, float]) -> None:
-        for name, watch in self.watches.items():
-            if name in point and (ending := watch.see(point["step"], point[name])):
-                raise _Ended(ending.reason, ending.status)
 
     def _step(self) -> float:
         """Takes one step, and returns the seconds that it took."""
@@ -185,18 +171,16 @@ class Loop:
     def _scheduled(self) -> Iterator[None]:
         """Scales `lr` for one step only, so that checkpoints hold the config's own value."""
         settings = self.settings
-        factor = min(1, (self.record.step + 1) / (settings.warmup + 1))
-        if settings.schedule == "linear":
-            factor *= 1 - self.progress
-        elif settings.schedule == "cosine":
-            factor *= (1 + math.cos(math.pi * self.progress)) / 2
+        decay = None if settings.schedule == "constant" else settings.schedule
+        factor = curve(self.record.step + 1, warmup=settings.warmup + 1)
+        factor *= curve(1 + self.progress, decay=decay, total=1)  # The budget may be in seconds.
         for group, lr in zip(self.optimizer.param_groups, self.base_lrs, strict=True):
             group["lr"] = lr * factor
         yield
         for group, lr in zip(self.optimizer.param_groups, self.base_lrs, strict=True):
             group["lr"] = lr
 
-    def _evaluate(self) -> None:
+    def _evaluate(self, recorder: Recorder) -> None:
         record = self.record
         seed_globals(self.device, self.settings.seed, "evaluate")
         start = time.perf_counter()
@@ -210,11 +194,12 @@ class Loop:
         for name, value in metrics.items():
             if not math.isfinite(value) and name in ("loss", record.metric):
                 raise _Ended(f"The validation {name} was {value} at step {record.step}.")
-        point = {"step": record.step, "seconds": record.train_seconds}
         if self.losses:
-            point["train_loss"] = sum(self.losses) / len(self.losses)
+            metrics = {"train_loss": sum(self.losses) / len(self.losses), **metrics}
             self.losses.clear()
-        record.history.append(point | {k: v for k, v in metrics.items() if math.isfinite(v)})
+        ending = self.ranks.leaders(recorder.add(record.step, metrics))
+        if ending and self.progress < 1:
+            raise _Ended(ending.reason, ending.status)
 
     def _set_mode(self, training: bool) -> None:
         self.forward.train(training)

@@ -1,6 +1,5 @@
 """What a run leaves in its folder, written so that a kill never damages it."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -11,10 +10,17 @@ from typing import IO, Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from optzero.core.errors import ConfigError, suggest, warn
+from optzero.lab.training.identity import as_json, differences
+from optzero.lab.training.migrations import upgrade_plan, upgrade_record
 
 CHECKPOINT = "checkpoint.pt"
 METRICS = "metrics.json"
+SPARE_METRICS = "optzero-metrics.json"
+"""Where the record goes if the app writes a `metrics.json` of its own."""
 PLAN = "plan.json"
+
+UNNAMED = "value"
+"""The metric of a run that gave `optzero.record` no name."""
 
 CLOCKS = ("step", "seconds")
 """The keys of a point of a history that are no metrics."""
@@ -41,7 +47,10 @@ class Record(BaseModel):
     """For each evaluation: `step`, `seconds` of training, `train_loss` and the task's metrics."""
     optimizer: dict[str, Any] = {}
     """The optimizer's config as it was built, after `lr_scale`."""
+    optimizer_key: str = ""
+    """Where a user's app has the preset in its config. The labels call that key `optimizer`."""
     identity: dict[str, Any] = {}
+    """The run's whole config. Runs are seeds of one setting if theirs differ only in `seed`."""
     machine: str = ""
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
@@ -51,18 +60,38 @@ class Record(BaseModel):
         return self.history[-1][self.metric] if self.status == "finished" else None
 
     def save(self, folder: Path) -> None:
-        with replacing(folder / METRICS) as file:
+        path = _record_file(folder)
+        if path.name == METRICS and path.exists() and self.found_in(folder) is None:
+            warn(f"{path} is not a record of optzero's, so the record goes to {SPARE_METRICS}.")
+            path = folder / SPARE_METRICS
+        with replacing(path) as file:
             file.write(self.model_dump_json(indent=1).encode())
 
     @classmethod
     def load(cls, folder: Path) -> "Record":
+        path = _record_file(folder)
         try:
-            return cls.model_validate_json((folder / METRICS).read_bytes())
+            data = cls.model_validate_json(path.read_bytes()).model_dump()
         except ValidationError as error:
             raise ConfigError(
-                f"{folder / METRICS} is not a record of `optzero run` "
-                f"({error.errors()[0]['msg']}). Move it, or use another folder."
+                f"{path} is not a record of `optzero run` ({error.errors()[0]['msg']}). "
+                "Move it, or use another folder."
             ) from error
+        upgrade_record(data, folder)
+        return cls(**data)
+
+    @classmethod
+    def found_in(cls, folder: Path) -> "Record | None":
+        """The folder's record, if it has one that can be read."""
+        try:
+            return cls.load(folder)
+        except (ConfigError, OSError):
+            return None
+
+
+def _record_file(folder: Path) -> Path:
+    spare = folder / SPARE_METRICS
+    return spare if spare.exists() else folder / METRICS
 
 
 class Plan(BaseModel):
@@ -87,11 +116,13 @@ class Plan(BaseModel):
     @classmethod
     def load(cls, folder: Path) -> "Plan":
         try:
-            return cls.model_validate_json((folder / PLAN).read_bytes())
+            data = cls.model_validate_json((folder / PLAN).read_bytes()).model_dump()
         except (OSError, ValidationError) as error:
             raise ConfigError(
                 f"{folder} has no readable {PLAN}. Name the top folder of a run or a sweep."
             ) from error
+        upgrade_plan(data)
+        return cls(**data)
 
 
 def usual_direction(metric: str) -> bool | None:
@@ -129,8 +160,7 @@ def earlier_record(folder: Path, identity: dict[str, Any]) -> Record | None:
     record = Record.load(folder)
     if record.status == "failed" and not (folder / CHECKPOINT).exists():
         return None  # There is nothing to lose, and the cause may have been mended.
-    found = list(changes(record.identity, json.loads(json.dumps(identity))))
-    if found:
+    if found := changes(record.identity, as_json(identity)):
         raise ConfigError(
             f"{folder} holds a run with other settings: {'; '.join(found)}. "
             "Use another folder. --resume continues that run, with its own settings alone."
@@ -138,13 +168,9 @@ def earlier_record(folder: Path, identity: dict[str, Any]) -> Record | None:
     return record
 
 
-def changes(old: Any, new: Any, path: str = "") -> Iterator[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in {**old, **new}:
-            inner = f"{path}.{key}" if path else key
-            yield from changes(old.get(key, "unset"), new.get(key, "unset"), inner)
-    elif old != new:
-        yield f"{path} was {old} and is now {new}"
+def changes(old: Any, new: Any) -> list[str]:
+    """How two configs differ, in words."""
+    return [f"{key} was {was} and is now {now}" for key, was, now in differences(old, new)]
 
 
 @contextmanager

@@ -74,8 +74,7 @@ class Settings(BaseModel):
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a run to be continued."""
-        # Records from before `stop_early` existed do not have the key.
-        return self.model_dump(exclude=INCIDENTAL | (set() if self.stop_early else {"stop_early"}))
+        return self.model_dump(exclude=INCIDENTAL)
 
 
 def faults_of(error: ValidationError, known: list[str], root: tuple[str, ...] = ()) -> list[Fault]:

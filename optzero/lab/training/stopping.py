@@ -1,24 +1,43 @@
 """Decides, from a run's curve so far, whether the run is worth going on with."""
 
 import math
+from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, ValidationError
 
-from optzero.lab.training.record import Status
+from optzero.lab.training.record import Status, replacing
 
 BLOW_UP = 10
 """A run whose loss is this many times its first has diverged."""
 
+_LIMITS = "limits.json"
+
 
 class Limits(BaseModel):
-    """What the tuner demands of one run's curve. With the defaults, it need only be finite."""
+    """What a search demands of one run's curve. With the defaults, it need only be finite."""
+
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
 
     maximize: bool = False
     ceiling: float | None = None
     """A value above this means that the run has diverged."""
     bounds: list[tuple[float, float | None]] = []
     """Rising steps, each with what the run's best value must match from then on, or None."""
+
+    def save(self, folder: Path) -> None:
+        """Lets the recorder end the run that will start in `folder`."""
+        folder.mkdir(parents=True, exist_ok=True)
+        with replacing(folder / _LIMITS) as file:
+            file.write(self.model_dump_json(indent=1).encode())
+
+    @classmethod
+    def load(cls, folder: Path) -> "Limits | None":
+        """None outside a search. A file of that name may also be the app's own."""
+        try:
+            return cls.model_validate_json((folder / _LIMITS).read_bytes())
+        except (OSError, ValidationError):
+            return None
 
 
 class Ending(NamedTuple):
@@ -27,36 +46,32 @@ class Ending(NamedTuple):
 
 
 class Watch:
-    """Follows one metric. With no `limits`, a loss may rise to `BLOW_UP` times its first value.
+    """Follows one metric. With no `limits`, a loss may rise to `BLOW_UP` times its first value."""
 
-    Without `limits`, values up to `harmless` never count as a blow-up.
-    """
-
-    def __init__(self, name: str, limits: Limits | None, harmless: float = 0) -> None:
-        self._name, self._limits, self._harmless = name, limits, harmless
+    def __init__(self, name: str, limits: Limits | None) -> None:
+        self.name, self._limits = name, limits
         self._first: float | None = None
         self._best = math.inf
 
     def see(self, step: float, value: float) -> Ending | None:
         """Takes the next point of the curve, and says why the run should end, if it should."""
         if not math.isfinite(value):
-            return Ending("diverged", f"{self._name} was {value} at step {step:g}.")
+            return Ending("diverged", f"{self.name} was {value} at step {step:g}.")
         if self._first is None:
             self._first = value
         if self._limits is None:
-            ceiling = max(BLOW_UP * value, self._harmless) if value > 0 else None
-            self._limits = Limits(ceiling=ceiling)
+            self._limits = Limits(ceiling=BLOW_UP * value if value > 0 else None)
         limits = self._limits
         if limits.ceiling is not None and value > limits.ceiling:
             origin = f" from {self._first:.3g}" * (self._first < value)
-            return Ending("diverged", f"{self._name} rose{origin} to {value:.3g} at step {step:g}.")
+            return Ending("diverged", f"{self.name} rose{origin} to {value:.3g} at step {step:g}.")
         sign = -1 if limits.maximize else 1
         self._best = min(self._best, sign * value)
         bound = next((each for start, each in reversed(limits.bounds) if start <= step), None)
         if bound is not None and self._best > sign * bound:
             return Ending(
                 "stopped",
-                f"Its best {self._name} by step {step:g} was {sign * self._best:.4g}, and it "
+                f"Its best {self.name} by step {step:g} was {sign * self._best:.4g}, and it "
                 f"needed {bound:.4g} to stay in reach of the best run.",
             )
         return None

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from optzero.core.errors import ConfigError
-from optzero.lab.training.ledger import TRIAL, TUNING, UNNAMED, Trial
-from optzero.lab.training.record import Record
+from optzero.lab.training.ledger import TRIAL, TUNING, Trial
+from optzero.lab.training.record import UNNAMED, Record
 from optzero.lab.tuning.job import NO_NUMBER
 from optzero.lab.tuning.search import Search
 

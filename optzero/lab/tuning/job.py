@@ -4,16 +4,14 @@ import math
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
 
-from optzero.core.errors import ConfigError, shown
+from optzero.core.errors import shown
 from optzero.lab.hydra_app import hosted
-from optzero.lab.hydra_app.recording import Recorder
+from optzero.lab.hydra_app.recording import follow_job
 from optzero.lab.training.ledger import Trial
 from optzero.lab.training.record import Record
 from optzero.lab.tuning.observer import observing
@@ -35,7 +33,8 @@ class Job:
         trial.save(folder)
         if trial.late:
             return None
-        recorder, result, error, start = Recorder(), None, None, time.perf_counter()
+        recorder, result, error, start = follow_job(), None, None, time.perf_counter()
+        assert recorder is not None
         try:
             with observing(closely=trial.stage == "own") as trial.facts:
                 result = self.main(config)
@@ -48,9 +47,8 @@ class Job:
             # Without its frames, which would keep the run's tensors alive.
             error, trace = RuntimeError(_brief(raised)), traceback.format_exc()
         trial.seconds = time.perf_counter() - start
-        with suppress(ConfigError):  # The app has a metrics.json of its own.
-            trial.record = recorder.close(error)
-        trial.record = trial.record or _record_in(folder)
+        recorder.close(error)
+        trial.record = Record.found_in(folder)
         if (
             trial.record
             and trial.record.status in ("stopped", "diverged", "failed")
@@ -77,14 +75,6 @@ def _score(trial: Trial, result: Any) -> None:
         trial.status, trial.score = "finished", score
     else:
         trial.status, trial.reason = "diverged", f"The app returned {score}."
-
-
-def _record_in(folder: Path) -> Record | None:
-    """The record that `RecordRun` or `optzero run` has left."""
-    try:
-        return Record.load(folder)
-    except (ConfigError, OSError):
-        return None
 
 
 def _is_interruption(error: BaseException) -> bool:

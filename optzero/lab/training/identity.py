@@ -1,0 +1,47 @@
+"""A run's identity: the settings that runs must share to be seeds of one, or to be continued."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+
+UNSET = "unset"
+
+
+def app_identity(
+    folder: Path, subdir: str | None, labels: Mapping[str, str], optimizer: dict[str, Any]
+) -> dict[str, Any]:
+    """That of a job of a user's Hydra app, with the config that Hydra saved in `folder / subdir`.
+
+    Interpolations stay unresolved, since many give each job a name or a path of its own. If Hydra
+    saved no config, only the jobs of one sweep are known to share theirs.
+    """
+    try:
+        saved = OmegaConf.load(folder / str(subdir) / "config.yaml")
+        config = as_json(OmegaConf.to_container(saved))
+    except (OSError, ValueError, yaml.YAMLError):
+        here = folder.resolve()
+        sweep = next((above for above in here.parents if (above / "multirun.yaml").exists()), here)
+        config = {"folder": str(sweep)}
+    seed = labels.get("seed", config.get("seed", ""))
+    return {"seed": str(seed), "optimizer": optimizer, "config": config}
+
+
+def as_json(value: Any) -> Any:
+    """The value as it would be read back from a record."""
+    return json.loads(json.dumps(value, default=str))
+
+
+def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each dotted key at which two configs differ, with both values."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in {**old, **new}:
+            inner = f"{path}.{key}" if path else key
+            yield from differences(old.get(key, UNSET), new.get(key, UNSET), inner)
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        yield from differences(dict(enumerate(old)), dict(enumerate(new)), path)
+    elif old != new and repr(old) != repr(new):  # NaN is not equal to itself.
+        yield path, old, new
