@@ -220,7 +220,7 @@ def _load_torchs(target: Target, state_dict: Mapping[str, Any], settings: bool) 
             )
     of_params = {param: group for param, (group, _) in sources.items()}
     groups, remarks = _under_scheduler(groups, saved, of_params, blueprint, settings)
-    paths = {path for path, node in walk(chain) if twin.parts_for(node)}
+    paths = {path for path, node in walk(chain) if twin.takes(node)}
     treated = partial(treatment, blueprint, paths=paths, grouped=False)
     flat = {t: replace(info, stacked=False, transposed=False) for t, info in infos.items()}
     overruled = {t: flat[t] for t in infos if treated(flat[t]) != treated(infos[t])}
@@ -235,7 +235,7 @@ def _load_torchs(target: Target, state_dict: Mapping[str, Any], settings: bool) 
     unused = live.keys() - handover.offered  # torch makes state at a parameter's first gradient.
     warnings += handover.settle(engine, True, unused, set())
     if handover.lost_all:
-        kinds = " or ".join(part.type for part in twin.parts)
+        kinds = " or ".join(twin.kinds)
         raise refusal(f"it is of torch's {twin.name}, and no parameter here meets {kinds}.")
     progress = Progress(True, _steps_in(state_dict), target.supplied_total)
     return Loaded(resolved, groups, infos, engine, list(live), progress, warnings)

@@ -93,7 +93,7 @@ def test_torchs_muon_continues():
         (partial(optim.Adam, **DECAY), {"preset": "adamw"}, r"chain \[WeightDecay, Adam\]"),
         (optim.AdamW, {"preset": "lion"}, "on_load: config"),
         (optim.AdamW, {"preset": "lion", "on_load": "config"}, "no parameter here meets Adam"),
-        (partial(optim.AdamW, maximize=True), {"preset": "adamw"}, "maximizes"),
+        (partial(optim.AdamW, maximize=True), {"preset": "adamw"}, r"chain \[Negate, Adam"),
         (optim.ASGD, {"preset": "sgd"}, "did not write it"),
         (lambda params: optim.AdamW(params[:2]), {"preset": "adamw"}, r"hold \[2\] param"),
         (lambda params: optim.AdamW(params[::-1]), {"preset": "adamw"}, "should have shape"),

@@ -22,6 +22,9 @@ class Adam(Pointwise):
     beta2: Beta = Field(0.999, description="Decay of the mean square.")
     eps: Epsilon = Field(1e-8, description="Added to the root.")
     amsgrad: bool = Field(False, description="Whether to use the largest mean square so far.")
+    debias_eps: bool = Field(
+        False, description="Whether `eps` is added before debiasing, as in torch's SparseAdam."
+    )
     words = {"betas": ("beta1", "beta2"), "eps": "eps"}
     traits = Trait.IGNORES_SCALE
     slots = {"mean": zeros.rotated, "mean_square": zeros.reordered}
@@ -31,7 +34,8 @@ class Adam(Pointwise):
 
     def coefficients(self, state: PointwiseState) -> dict[str, float]:
         root = (1 - self.beta2**state.step) ** 0.5
-        return {"scale": root / (1 - self.beta1**state.step), "floor": self.eps * root}
+        floor = self.eps if self.debias_eps else self.eps * root
+        return {"scale": root / (1 - self.beta1**state.step), "floor": floor}
 
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
         state.mean.lerp_(update, 1 - self.beta1)

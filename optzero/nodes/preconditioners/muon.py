@@ -40,6 +40,10 @@ class Orthogonalize(PerTensor):
         "newton_schulz", description="How the factor is computed."
     )
     steps: Annotated[int, SearchRange(3, 8)] = Field(5, ge=1, description="Steps of the iteration.")
+    quintic: tuple[float, float, float] = Field(
+        (3.4445, -4.775, 2.0315),
+        description="`(a, b, c)`: a step of `newton_schulz` maps `s` to `a s + b s³ + c s⁵`.",
+    )
     scale: Literal["original", "match_rms_adamw", "none"] = Field(
         "original",
         description="Multiplies by `sqrt(max(1, rows/columns))`; by `0.2 * sqrt(max(rows, "
@@ -59,9 +63,10 @@ class Orthogonalize(PerTensor):
         if self.method == "svd":
             result: Tensor = state.share(linalg.polar_by_svd, matrices)
         else:
-            steps = linalg.newton_schulz if self.method == "newton_schulz" else linalg.polar_express
+            fixed = self.method == "newton_schulz"
+            steps = [self.quintic] * self.steps if fixed else linalg.polar_express(self.steps)
             dtype = torch.bfloat16 if self._lowers(matrices) else update.dtype
-            iterate = partial(linalg.polar_by_iteration, quintics=steps(self.steps), dtype=dtype)
+            iterate = partial(linalg.polar_by_iteration, quintics=steps, dtype=dtype)
             result = state.share(iterate, matrices)
         factor = self._factor(*matrices.shape[1:])
         return (result if factor == 1 else result.mul_(factor)).reshape(update.shape)
