@@ -7,10 +7,8 @@ only the feature named here.
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
-
-from optzero.config import limits
 
 
 def parse_overrides(words: Iterable[str]) -> list[Any]:
@@ -24,32 +22,24 @@ def parse_overrides(words: Iterable[str]) -> list[Any]:
     return OverridesParser.create(_config_loader()).parse_overrides(list(words))
 
 
-def override_value(text: str, bare: Callable[[str], Any]) -> Any:
-    """The value as plain data, with `bare` applied to unquoted text. ValueError if it is none.
+def interpolate(text: str, reference: Callable[[str], Any], resolver: Callable[..., Any]) -> Any:
+    """Evaluates a text by OmegaConf's grammar, with `reference(key)` and `resolver(name, *args)`.
 
-    Only the private `_value` tells quoted text from bare. Without it, all text counts as bare.
+    The public way would run any resolver of the process, without bounds. If these names are
+    missing, a file with `${...}` raises ImportError, unless it comes through Hydra or OmegaConf.
     """
-    from hydra.core.override_parser.types import QuotedString
-    from hydra.errors import HydraException
+    from omegaconf.grammar_visitor import GrammarVisitor
 
-    def data(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {str(key): data(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(data, value))
-        if isinstance(value, QuotedString):
-            return value.text
-        return bare(value) if isinstance(value, str) else value
+    class Visitor(GrammarVisitor):
+        def visitConfigKey(self, ctx: Any) -> str:  # Before 2.4, `${a.${i}}` takes no integer.
+            nested = ctx.interpolation()
+            return str(self.visitInterpolation(nested)) if nested else super().visitConfigKey(ctx)
 
-    if len(text) > limits.TEXT or text.count("[") + text.count("{") > limits.DEPTH:
-        raise ValueError("Hydra's parser would take too long.")
-    try:
-        (override,) = parse_overrides([f"key={text}"])
-    except HydraException as error:
-        raise ValueError(error) from None
-    if override.is_sweep_override():
-        raise ValueError("A sweep is not one value.")
-    return data(getattr(override, "_value", override.value()))
+    return Visitor(
+        lambda key, _: reference(getattr(key, "raw", key)),  # From 2.4 on, a key is an object.
+        lambda name, args, args_str: resolver(name, *args),
+        memo=None,
+    ).visit(_parse_tree(text))
 
 
 def sweep_job_config(sweep: Any, overrides: list[str]) -> Any:
@@ -105,6 +95,13 @@ def job_error(job_return: Any) -> BaseException | None:
     """
     value = job_return._return_value
     return value if isinstance(value, BaseException) else None
+
+
+@lru_cache(maxsize=256)
+def _parse_tree(text: str) -> Any:
+    from omegaconf.grammar_parser import parse
+
+    return parse(text)
 
 
 def _config_loader() -> Any:

@@ -15,20 +15,20 @@ from optzero.core.validation import Settings
 
 
 def is_omegaconf(value: object) -> bool:
-    """Whoever holds one of its containers has imported it, so nobody else pays for the import."""
+    """Whether it is a DictConfig or a ListConfig, found without importing OmegaConf."""
     omegaconf = sys.modules.get("omegaconf")
     return omegaconf is not None and omegaconf.OmegaConf.is_config(value)
 
 
 def plain(data: Any, root: Keys = ()) -> Any:
+    """A deep copy as dicts, lists and scalars, within the limits. Errors' paths start at `root`."""
     count = 0
 
     def copy(value: Any, path: Keys) -> Any:
         nonlocal count
         count += 1
-        if len(path) > limits.DEPTH or count > limits.VALUES:
-            message = limits.TOO_MANY if count > limits.VALUES else limits.TOO_DEEP
-            raise ConfigError([Fault(path[:8], message)])
+        if excess := limits.excess(count, len(path)):
+            raise ConfigError([Fault(path[:8], excess)])
         if is_omegaconf(value):
             value = _one_level(value, path)
         if isinstance(value, Settings) and not isinstance(value, Node):

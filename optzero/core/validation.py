@@ -30,7 +30,9 @@ class Settings(BaseModel):
         try:
             super().__init__(**fields)
         except ValidationError as error:
-            raise ConfigError(_faults(type(self), error)) from None
+            raise ConfigError(
+                faults_of(error, type(self).__name__, type(self).model_fields)
+            ) from None
 
     @field_validator("*", mode="before")
     @classmethod
@@ -84,38 +86,51 @@ def _takes_booleans(model: type[BaseModel], name: str) -> bool:
     return any(item is bool or item is Any for item in annotations(model.model_fields[name]))
 
 
-def _faults(model: type[BaseModel], error: ValidationError) -> list[Fault]:
-    """One fault per field: pydantic reports each member of a union that a value missed."""
+def faults_of(
+    error: ValidationError,
+    subject: str,
+    fields: Mapping[str, FieldInfo],
+    root: tuple[str, ...] = (),
+) -> list[Fault]:
+    """Pydantic's errors, worded for the author of a config: one for each field, even of a union.
+
+    Args:
+        error: What a model, or a function under `validate_call`, has raised.
+        subject: What messages call that model or function.
+        fields: Its fields, for hints and ranges. `FieldInfo()` will do for a function's argument.
+        root: The path that leads to it in the config.
+    """
     faults: list[Fault] = []
     by_field: dict[tuple[str | int, ...], list[Mapping[str, Any]]] = {}
     for detail in error.errors():
         cause = detail.get("ctx", {}).get("error")
-        path = detail["loc"][:1]
+        path = (*root, *detail["loc"][:1])
         if isinstance(cause, ConfigError):
             faults += [Fault((*path, *inner.path), inner.message) for inner in cause.faults]
         else:
             by_field.setdefault(path, []).append(detail)
-    return faults + [Fault(path, _message(model, found)) for path, found in by_field.items()]
+    return faults + [Fault(at, _message(subject, fields, found)) for at, found in by_field.items()]
 
 
-def _message(model: type[BaseModel], details: list[Mapping[str, Any]]) -> str:
+def _message(
+    subject: str, fields: Mapping[str, FieldInfo], details: list[Mapping[str, Any]]
+) -> str:
     first = next((detail for detail in details if detail["type"] in _BOUNDS), details[0])
     kind, value = first["type"], first["input"]
     if kind == "value_error":
         return str(first["ctx"]["error"])
     name = first["loc"][0] if first["loc"] else None
-    if name not in model.model_fields:
-        fields = ", ".join(model.model_fields) or "none"
-        hint = suggest(name, model.model_fields) or f" Its fields: {fields}."
+    if name not in fields:
+        hint = suggest(name, fields) or f" Its fields: {', '.join(fields) or 'none'}."
         if str(name).isdigit():  # As from {beta1: 0,9}
             hint = _NO_COMMA
-        return f"{model.__name__} has no such field.{hint}"
-    field = model.model_fields[name]
-    if kind == "missing":
-        return f"{model.__name__} needs this field. {field.description or ''}".strip()
+        return f"{subject} has no such field.{hint}"
+    field = fields[name]
+    if kind.startswith("missing"):
+        return f"{subject} needs this field. {field.description or ''}".strip()
     if kind == "finite_number":
         return f"expected a finite number, not {value}."
-    if kind in _BOUNDS:
+    if kind in _BOUNDS and interval(field):
         return f"{value} is not in {interval(field)}."
     wanted = dict.fromkeys(detail["msg"].removeprefix("Input should be ") for detail in details)
     expected = " or ".join(text.split(", unable to")[0] for text in wanted)

@@ -89,9 +89,31 @@ def test_values_and_interpolations_read_as_in_omegaconf(tmp_path, monkeypatch):
         text: x${table.near}-${which}
         env: ['${oc.env:OPTZERO_TEST}', '${oc.decode:${oc.env:OPTZERO_TEST}}']
         select: ['${oc.select:nothing,3}', '${oc.select:which,3}', '${oc.select:nothing}']
+        quoted: ["${oc.select:'which',3}", "${oc.env:'OPTZERO_TEST',1}", "${oc.decode:'[1, a]'}"]
+        defaults: ['${oc.select:nothing,{a: [1, "}"]}}', '${oc.select:nothing,${table.two}}']
     """
     expected = OmegaConf.to_container(OmegaConf.create(text), resolve=True)
     assert repr(load_document(read_text(text).data, None, {}).data) == repr(expected)
+
+
+def test_stored_spellings_that_omegaconf_or_another_parser_would_refuse(load):
+    text = """
+        rates: [1, 0.001]
+        stage: 1
+        low: &low {beta1: 0.5}
+        high: &high {beta1: 0.9, beta2: 0.75}
+        optimizer:
+          lr: ${rates.${stage}}
+          eps: ${oc.env:OPTZERO_NO_SUCH_VARIABLE,~}
+          betas: ${oc.env:OPTZERO_NO_SUCH_VARIABLE,}
+          buckets: ${oc.select:nothing,no}
+          chain: [{Adam:}, {WeightDecay:{weight_decay: 0.25}}]
+          nodes:
+            Adam:
+              <<: *low
+              <<: *high
+    """
+    assert load(text, key="optimizer") == Spec(**DATA, buckets=False)
 
 
 def test_lr_is_the_same_float_from_a_file_an_override_and_pyyaml(load, refusal):
@@ -122,6 +144,7 @@ def test_an_integer_may_have_an_exponent_or_a_leading_zero(load):
         ("eps: None", 2, "YAML writes None as null"),
         ("lr: ???", 2, "must be given"),
         ("lr: ${rate}", 2, "the config has no rate"),
+        ("lr: ${rate", 2, "not of the form"),
         ("lr: ${lr}", 2, "refers to itself"),
         ("nodes: {Adam: '${nodes}'}", 2, "refers to itself"),
         ("lr: ${oc.env:OPTZERO_NO_SUCH_VARIABLE}", 2, "is not set"),
@@ -167,6 +190,9 @@ def doubling(line, first):
         (doubling("a{0}: &a{0} [*a{1}, *a{1}]", "a0: &a0 x"), "20,000 values"),
         (doubling("a{0}: ['${{a{1}}}', '${{a{1}}}']", "a0: x"), "20,000 values"),
         (doubling("a{0}: ${{a{1}}}${{a{1}}}", "a0: " + "x" * 99), "10,000 characters"),
+        (doubling("a{0}: ${{a{1}}}${{a{1}}}", "a0: ''"), "20,000 values"),
+        ("lr: " + "${" * 3000 + "a" + "}" * 3000, "100 brackets"),
+        ("lr: " + "${a}" * 200_000, "10,000 characters"),
         ("chain: [" + "Adam," * 1001 + "]", "1,000 nodes"),
         (
             doubling(" a{0}: {{type: Sum, inputs: [a{1}, a{1}]}}", "chain: a15\nnodes:"),
@@ -194,6 +220,8 @@ def test_python_data_that_contains_itself_is_refused():
     [
         "lr: !!python/object/apply:colorsys.rgb_to_hsv [0, 0, 0]",
         "lr: ${optzero_test:1}",
+        r"lr: ${oc.decode:'\${optzero_test:1}'}",
+        "lr: ${${oc.select:a,optzero_test}:1}",
         "preset: colorsys",
         "groups: [{match: colorsys.rgb_to_hsv}]",
         "groups: [{match: {_target_: colorsys.rgb_to_hsv}}]",

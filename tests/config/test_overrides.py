@@ -100,7 +100,9 @@ def test_an_override_is_followed_by_interpolations_and_merges_into_them(load):
         ("~eps", "no such key"),
         ("nodes.ClipNorm.ord=1", "holds 2, which would be lost"),
         ("lr", "not an override"),
-        ("chain=[Adam", "chain: not valid YAML"),
+        ("chain=[Adam", "not an override: no viable alternative"),
+        ("betas=0.9,0.99", "is a sweep. Give one value, or a list in brackets"),
+        ("chain=" + "[" * 101, "over the limit"),
     ],
 )
 def test_bad_overrides(load, override, expected):
@@ -116,15 +118,11 @@ def test_bad_overrides(load, override, expected):
         ("{name:*.bias}", {"name": "*.bias"}),
         ("{a:1, b: '${c}'}", {"a": 1, "b": "${c}"}),
         ("'a,b:c'", "a,b:c"),
-        ("[Adam,ClipNorm:1.0]", ["Adam", {"ClipNorm": 1.0}]),
-        ("{a:~,b:é}", {"a": None, "b": "é"}),
-        ("[yes, 'yes', ~]", [True, "yes", None]),
-        ('{"Adam": {"beta1": 0.5}}', {"Adam": {"beta1": 0.5}}),
-        ("[ClipNorm: 1.0, Adam]", [{"ClipNorm": 1.0}, "Adam"]),
-        ("", None),
+        ("[Adam,{ClipNorm: 1.0}]", ["Adam", {"ClipNorm": 1.0}]),
+        ("[no, false, 'false', null, 3e-4]", ["no", False, "false", None, 0.0003]),
     ],
 )
-def test_an_override_takes_hydras_spellings_and_yamls(text, value):
+def test_an_override_takes_hydras_spellings(text, value):
     assert parse([f"key={text}"]) == {"key": value}
 
 
@@ -132,16 +130,3 @@ def test_an_override_takes_hydras_spellings_and_yamls(text, value):
 def test_escapes_mean_what_they_do_in_omegaconf(text):
     config = {"x": 1, "y": r"\${x}", "o": {"chain": [], "name": text}}
     assert load_document(config, "o", {}).data["name"] == OmegaConf.create(config).o.name
-
-
-@pytest.mark.parametrize("text", ["inf", "NaN", "nUll", "tRue", "int(3)", "str(1)"])
-def test_what_is_text_in_a_file_is_text_in_an_override(text):
-    given = [f"a={text}", f"b=[{text}]", f"c={{name:{text}}}"]
-    assert parse(given) == {"a": text, "b": [text], "c": {"name": text}}
-
-
-def test_escapes_are_yamls_and_no_key_is_dropped():
-    assert parse([r'a="x\ny"', r"b=x\\y"]) == {"a": "x\ny", "b": r"x\\y"}
-    for text in ("{a: 1, a: 2}", "{a:1,a:2}"):
-        with pytest.raises(ConfigError, match="given twice"):
-            parse([f"k={text}"])

@@ -1,21 +1,22 @@
-"""OmegaConf's `${...}`, for configs that did not come through OmegaConf.
+"""Resolves `${...}` in configs that did not come through OmegaConf.
 
-OmegaConf itself would call any resolver that the process has registered, `eval` included, and
-expand without bound. This knows references and three of its resolvers, and nothing else.
+The grammar is OmegaConf's. What an expression may reach is decided here: the config itself and
+three resolvers, within the limits. Other resolvers of the process, such as `eval`, never run.
 """
 
 import os
 import re
+from functools import partial
 from typing import Any
 
 from optzero.config import limits
 from optzero.config.document import Document, Keys, dotted
+from optzero.config.hydra_compat import interpolate
 from optzero.config.load.reader import read_text
 from optzero.core.errors import ConfigError, shown, suggest
 
-_INNERMOST = re.compile(r"\$\{([^${}]*)\}")
-_ESCAPES = re.compile(r"(?<!\\)(\\+)\$\{")
-_LITERAL = "\0"  # Stands for a literal `${` while a text is resolved.
+_REFERENCE = re.compile(r"\$\{\s*([^${}:\s]+)\s*\}")
+_NULL_DEFAULT = re.compile(r",\s*~?\s*\}")  # YAML's spellings of null, which the grammar lacks.
 
 
 class _Absent(ConfigError):
@@ -59,12 +60,12 @@ class Interpolator:
                 hint = suggest(part, _keys(value))
                 raise self._absent(asker, f"the config has no {dotted((*path, part))}.{hint}")
             path, value = (*path, index), value[index]
-            match = _INNERMOST.fullmatch(value) if isinstance(value, str) else None
-            if match and ":" not in match[1]:
-                path, value = self.find(match[1].strip(), path, depth + 1)
+            if isinstance(value, str) and (match := _REFERENCE.fullmatch(value)):
+                path, value = self.find(match[1], path, depth + 1)
         return path, value
 
     def resolve(self, value: Any, path: Keys, depth: int = 0) -> Any:
+        """A copy of the value at `path`, with every interpolation in it replaced."""
         self._step(path, depth)
         if isinstance(value, dict):
             return {key: self.resolve(item, (*path, key), depth + 1) for key, item in value.items()}
@@ -72,56 +73,58 @@ class Interpolator:
             return [self.resolve(item, (*path, i), depth + 1) for i, item in enumerate(value)]
         if isinstance(value, str) and value == "???":
             raise self._document.error(path, "??? marks a value that must be given.")
-        if not is_interpolation(value):
-            return value
-        # As in OmegaConf, `\${` is a literal `${`, and `\\${` a backslash before an interpolation.
-        text = _ESCAPES.sub(
-            lambda m: m[1][: len(m[1]) // 2] + ("${", _LITERAL)[len(m[1]) % 2], value
-        )
-        while "${" in text:
-            match = _INNERMOST.search(text)
-            if match is None:
-                raise self._document.error(path, f"{shown(value)} is not of the form ${{key}}.")
-            found = self._evaluate(match[1].strip(), path, depth + 1)
-            if match[0] == text:
-                return found
-            inserted = "null" if found is None else str(found).replace("${", _LITERAL)
-            text = text[: match.start()] + inserted + text[match.end() :]
-            self._step(path, depth)
-            if len(text) > limits.TEXT:
-                message = f"grows past the limit of {limits.TEXT:,} characters."
-                raise self._document.error(path, message)
-        return text.replace(_LITERAL, "${")
+        return self._interpolate(value, path, depth + 1) if is_interpolation(value) else value
 
-    def _evaluate(self, expression: str, path: Keys, depth: int) -> Any:
-        resolver, colon, arguments = expression.partition(":")
-        if not colon:
-            target, value = self.find(expression, path, depth)
-            return self.resolve(value, target, depth)
-        first, comma, default = (part.strip() for part in arguments.partition(","))
-        if resolver == "oc.decode":
-            return self._literal(arguments, path)
-        if resolver == "oc.env":
-            if first not in os.environ and not comma:
+    def _interpolate(self, text: str, path: Keys, depth: int) -> Any:
+        from omegaconf.errors import OmegaConfBaseException
+
+        try:
+            value = interpolate(
+                _NULL_DEFAULT.sub(",null}", self._bounded(text, path)),
+                lambda key: self._value_at(*self.find(key, path, depth), depth),
+                partial(self._call, path, depth),
+            )
+        except ConfigError:
+            raise
+        except (OmegaConfBaseException, RecursionError, ValueError):
+            form = "${key} or ${resolver:arguments}. Put an argument with unusual signs in quotes."
+            raise self._document.error(path, f"{shown(text)} is not of the form {form}") from None
+        return self._bounded(value, path)
+
+    def _value_at(self, path: Keys, value: Any, depth: int) -> Any:
+        return self._bounded(self.resolve(value, path, depth), path)
+
+    def _call(self, path: Keys, depth: int, name: str, first: Any = "", *defaults: Any) -> Any:
+        """Runs one of the allowed resolvers."""
+        self._step(path, depth)
+        if name == "oc.decode":
+            return self._decoded(first, path)
+        if name == "oc.env":
+            if str(first) not in os.environ and not defaults:
                 raise self._document.error(path, f"the environment variable {first} is not set.")
-            return os.environ[first] if first in os.environ else self._literal(default, path)
-        if resolver == "oc.select":
+            return os.environ.get(str(first), *defaults[:1])
+        if name == "oc.select":
             try:
-                target, value = self.find(first, path, depth)
+                found = self.find(str(first), path, depth)
             except _Absent:
-                return self._literal(default, path)
-            return self.resolve(value, target, depth)
+                return defaults[0] if defaults else None
+            return self._value_at(*found, depth)
         raise self._document.error(
             path,
-            f"optzero does not run the resolver {shown(resolver)}: it knows oc.env, oc.select and "
+            f"optzero does not run the resolver {shown(name)}: it knows oc.env, oc.select and "
             "oc.decode. Load the file with OmegaConf or Hydra, and pass the result.",
         )
 
-    def _literal(self, text: str, path: Keys) -> Any:
+    def _decoded(self, text: Any, path: Keys) -> Any:
         try:
-            return read_text(text).data
+            return read_text(text).data if isinstance(text, str) else text
         except ConfigError as error:
             raise self._document.error(path, error.faults[0].message) from None
+
+    def _bounded(self, value: Any, path: Keys) -> Any:
+        if isinstance(value, str) and (excess := limits.excess_text(value)):
+            raise self._document.error(path, excess)
+        return value
 
     def _absent(self, path: Keys, message: str) -> _Absent:
         return _Absent([self._document.fault(path, message)])
@@ -131,8 +134,8 @@ class Interpolator:
         if depth > limits.DEPTH:
             message = f"refers to itself, or through more than the limit of {limits.DEPTH} steps."
             raise self._document.error(path, message)
-        if self._steps > limits.VALUES:
-            raise self._document.error(path, limits.TOO_MANY)
+        if excess := limits.excess(self._steps, depth):
+            raise self._document.error(path, excess)
 
 
 def _keys(value: object) -> Any:

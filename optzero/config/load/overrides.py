@@ -1,57 +1,45 @@
 """Overrides, from keyword arguments or the command line. As in Hydra, mappings merge."""
 
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from optzero.config import limits
 from optzero.config.document import Document, Keys, dotted
-from optzero.config.hydra_compat import override_value
+from optzero.config.hydra_compat import parse_overrides
 from optzero.config.load.interpolation import Interpolator, is_interpolation, position, split
-from optzero.config.load.reader import DuplicateKeys, read_text
 from optzero.config.plain import plain
-from optzero.core.errors import ConfigError, Fault, shown
+from optzero.core.errors import ConfigError, shown
 
 REMOVE = object()
 
-# Quoted text and interpolations are matched only to be passed over.
-_TIGHT_KEY = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"?|\$\{.*|([{,]\s*\w+:)(?=\S)""")
-
 
 def parse(arguments: Iterable[str]) -> dict[str, Any]:
-    """Reads `key=value`, with or without Hydra's `+` or `++`, and `~key`."""
+    """Reads `key=value`, `+key=value`, `++key=value` and `~key`, by Hydra's grammar."""
     overrides: dict[str, Any] = {}
-    for argument in arguments:
-        key, equals, text = argument.partition("=")
-        if not key.lstrip("+~") or not (equals or key.startswith("~")):
-            raise ConfigError(f"{argument} is not an override. Write key=value or ~key.")
-        try:
-            value = REMOVE if key.startswith("~") else _value(text)
-        except ConfigError as error:
-            raise ConfigError([Fault((key,), error.faults[0].message)]) from None
-        key = key.lstrip("+~")
-        overrides.pop(key, None)  # The later one takes its turn later.
+    for key, value in map(_parsed, arguments):
+        overrides.pop(key, None)  # A key that comes twice takes the later place.
         overrides[key] = value
     return overrides
 
 
-def _value(text: str) -> Any:
-    """As in a YAML file, but `{a:1}` needs no space. What YAML refuses may be Hydra's grammar."""
+def _parsed(argument: str) -> tuple[str, Any]:
+    from hydra.errors import HydraException
+
+    if excess := limits.excess_text(argument):
+        raise ConfigError(f"{shown(argument)} {excess} Put it in a file.")
     try:
-        return read_text(_TIGHT_KEY.sub(lambda m: m[0] + " " * bool(m[1]), text)).data
-    except DuplicateKeys:  # Hydra would drop one of the two.
-        raise
-    except ConfigError:
-        with suppress(ValueError):
-            return override_value(text, _bare)
-        raise
-
-
-def _bare(text: str) -> Any:
-    with suppress(ConfigError):
-        return read_text(text).data
-    return text
+        (override,) = parse_overrides([argument])
+    except (HydraException, ValueError) as error:
+        raise ConfigError(
+            f"{argument} is not an override: {str(error).splitlines()[0]}. Write key=value or "
+            "~key as for Hydra, such as chain=[Adam,{ClipNorm:1}], and quote unusual text."
+        ) from None
+    if override.is_sweep_override():
+        raise ConfigError(f"{argument} is a sweep. Give one value, or a list in brackets.")
+    key = override.get_key_element().lstrip("+~")
+    return key, REMOVE if override.is_delete() else override.value()
 
 
 def overridden(

@@ -1,7 +1,7 @@
-"""Reads YAML or JSON into plain data with its lines. No tag in it constructs anything.
+"""Reads YAML or JSON into plain data that remembers its lines. No tag constructs anything.
 
-PyYAML composes the tree, and this makes the data from it: PyYAML's own constructor keeps the last
-of two equal keys in silence, forgets lines, and expands aliases without bound.
+The parser is PyYAML's, with which Hydra reads the same files: others differ on `{Adam:{eps: 0}}`.
+Its constructor is not used, since that forgets lines and keeps the last of two equal keys.
 """
 
 import json
@@ -25,8 +25,7 @@ _WORDS = {
 _INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,99})")
 _FLOAT = re.compile(r"[-+]?(?=.*[.eE])([0-9](_?[0-9])*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
-_STANDARD = "tag:yaml.org,2002:"
-_TAGS = {"str", "int", "float", "bool", "null", "seq", "map", "python/tuple"}
+_TAGS = {"", "str", "int", "float", "bool", "null", "seq", "map", "python/tuple"}
 _SLIPS = {
     "[^#'\"]*\u00a0": "this line has a no-break space (U+00A0). Use ordinary spaces.",
     r"\s*//": "a comment starts with #, and not with //.",
@@ -34,11 +33,8 @@ _SLIPS = {
 }
 
 
-class DuplicateKeys(ConfigError):
-    """The text is valid YAML, but for keys that are given twice."""
-
-
 def read_file(path: str | os.PathLike[str]) -> Document:
+    """The config in a file. Raises ConfigError, with the line, if it cannot be read."""
     name = os.fspath(path)
     try:
         with open(os.path.expanduser(name), "rb") as file:
@@ -58,26 +54,13 @@ def read_file(path: str | os.PathLike[str]) -> Document:
 
 
 def read_text(text: str, file: str | None = None) -> Document:
+    """The value that a text holds. `file` is its name in errors."""
     if text.lstrip().startswith(("{", "[")):
         text = text.replace("\t", " ")  # JSON may be indented with tabs.
     try:
-        composer: Any = _Composer(text, file)
-        trees: list[Document] = []
-        while composer.check_node():
-            line = composer.peek_event().start_mark.line + 1
-            if (found := _Reader(file).document(composer.get_node())).data is not None and trees:
-                message = "a second document starts here, and a file may hold only one config."
-                raise ConfigError([Fault((), message, file, line)])
-            trees += [] if found.data is None else [found]
+        return _Reader(text, file).document()
     except yaml.YAMLError as error:
         raise ConfigError([_syntax_fault(error, text, file)]) from None
-    except ConfigError:
-        raise
-    except (ValueError, OverflowError) as error:  # An escape that is no character.
-        raise ConfigError(
-            [Fault((), f"not valid YAML: {error}.", file, composer.line + 1)]
-        ) from None
-    return trees[0] if trees else Document(None, file)
 
 
 def _scalar(text: str) -> Any:
@@ -91,12 +74,10 @@ def _scalar(text: str) -> Any:
     return float(text.replace(".", "")) if _NOT_FINITE.fullmatch(text) else text
 
 
-def _syntax_fault(error: yaml.YAMLError, text: str, file: str | None) -> Fault:
+def _syntax_fault(error: Any, text: str, file: str | None) -> Fault:
     if isinstance(error, yaml.reader.ReaderError):
         message = f"the control character U+{error.character:04X} is not allowed. Is this text?"
         return Fault((), message, file, text.count("\n", 0, error.position) + 1)
-    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
-        return Fault((), f"not valid YAML: {error}", file)
     mark, opened = error.problem_mark, error.context_mark
     if text[mark.index : mark.index + 1] == "\t":
         return Fault((), "YAML does not allow a tab here. Use spaces.", file, mark.line + 1)
@@ -110,53 +91,60 @@ def _syntax_fault(error: yaml.YAMLError, text: str, file: str | None) -> Fault:
     return Fault((), f"not valid YAML: {error.problem}{context}.{hint}", file, mark.line + 1)
 
 
-class _Composer(yaml.BaseLoader):
-    """Guesses no tags, and stops at the limits before it has read a runaway file to its end."""
+class _Reader(yaml.BaseLoader):
+    """Has PyYAML compose a tree of nodes, within the limits, and makes a document of it."""
 
     def __init__(self, text: str, file: str | None) -> None:
         super().__init__(text)
         self._file, self._depth, self._values = file, 0, 0
+        self._lines: dict[Keys, int] = {}
+        self._blanks: set[Keys] = set()
+        self._duplicates: dict[Fault, None] = {}
+
+    def document(self: Any) -> Document:
+        data = None
+        try:
+            while self.check_node():
+                start, lines, tree = self.peek_event(), dict(self._lines), self.get_node()
+                self._values = 0  # They are counted again, with aliases expanded.
+                if (found := self._value(tree, ())) is None:
+                    self._lines = lines  # As after a closing `---`.
+                elif data is None:
+                    data = found
+                else:
+                    raise self._error(start, "a second document starts here. Keep one config.")
+        except ConfigError:
+            raise
+        except (ValueError, OverflowError) as error:  # An escape that is no character.
+            raise yaml.MarkedYAMLError(problem=str(error), problem_mark=self.get_mark()) from None
+        if self._duplicates:
+            raise ConfigError(self._duplicates)
+        return Document(data, self._file, self._lines, blanks=frozenset(self._blanks))
 
     def resolve(self, *_: Any) -> str:
+        """Guesses no tag: `_scalar` reads what has none."""
         return ""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
+        """Counts values as they come, so that a runaway file is refused before its end."""
         event = self.peek_event()  # type: ignore[no-untyped-call]
-        self._values += index is not None  # Keys do not count.
-        _check_limits(self._values, self._depth, (), event, self._file)
+        self._count(event, (), self._depth, values=index is not None)  # Keys do not count.
         if not isinstance(event, yaml.AliasEvent):
             self.anchors.pop(event.anchor, None)  # YAML lets an anchor be defined again.
         elif getattr(self.anchors.get(event.anchor), "end_mark", None) is None:
             message = f"*{event.anchor} needs an anchor &{event.anchor} that ends before it."
-            raise _error((), f"{message} Put a glob in quotes.", event, self._file)
+            raise self._error(event, f"{message} Put a glob in quotes.")
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
 
-
-class _Reader:
-    """Makes a document from a composed tree, in which an alias is its anchor's node again."""
-
-    def __init__(self, file: str | None) -> None:
-        self._file, self._values = file, 0
-        self._lines: dict[Keys, int] = {}
-        self._blanks: set[Keys] = set()
-        self._duplicates: dict[Fault, None] = {}
-
-    def document(self, root: Any) -> Document:
-        data = self._value(root, ())
-        if self._duplicates:
-            raise DuplicateKeys(self._duplicates)
-        return Document(data, self._file, self._lines, blanks=frozenset(self._blanks))
-
     def _value(self, node: Any, path: Keys) -> Any:
         self._count(node, path, len(path))
         self._lines.setdefault(path, node.start_mark.line + 1)
-        tag = node.tag.removeprefix(_STANDARD)
-        if tag and tag not in _TAGS:
+        if (tag := node.tag.removeprefix("tag:yaml.org,2002:")) not in _TAGS:
             message = f"the tag {tag} is not supported: a config is plain data."
-            raise _error(path, message, node, self._file)
+            raise self._error(node, message, path)
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item, (*path, index)) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
@@ -174,10 +162,10 @@ class _Reader:
         sources: list[Any] = []
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
-                raise _error(path, "a key must be a name, not a list or mapping.", key, self._file)
+                raise self._error(key, "a key must be a name, not a list or mapping.", path)
             if (name := self._text(key, path)) != name.lstrip() and not key.style:
                 message = f"indented with U+{ord(name[0]):04X}. Use ordinary spaces."
-                raise _error(path, message, key, self._file)
+                raise self._error(key, message, path)
             if name == "<<":
                 sources += value.value if isinstance(value, yaml.SequenceNode) else [value]
             elif own.setdefault(name, (key, value))[0] is not key:
@@ -187,7 +175,7 @@ class _Reader:
         for source in sources:
             if not isinstance(source, yaml.MappingNode):
                 message = "<< merges a mapping or a list of them, such as `<<: *base`."
-                raise _error(path, message, source, self._file)
+                raise self._error(source, message, path)
             self._count(source, path, depth)
             merged = self._pairs(source, path, depth + 1)
             own |= {name: pair for name, pair in merged.items() if name not in own}
@@ -196,20 +184,13 @@ class _Reader:
     def _text(self, node: Any, path: Keys) -> str:
         if "\ufffd" in node.value:
             message = "this is not UTF-8 or UTF-16 text. Save the file as UTF-8."
-            raise _error(path, message, node, self._file)
+            raise self._error(node, message, path)
         return str(node.value)
 
-    def _count(self, node: Any, path: Keys, depth: int) -> None:
-        self._values += 1
-        _check_limits(self._values, depth, path, node, self._file)
+    def _count(self, place: Any, path: Keys, depth: int, values: int = 1) -> None:
+        self._values += values
+        if excess := limits.excess(self._values, depth):
+            raise self._error(place, excess, path)
 
-
-def _check_limits(values: int, depth: int, path: Keys, place: Any, file: str | None) -> None:
-    if depth > limits.DEPTH or values > limits.VALUES:
-        raise _error(
-            path, limits.TOO_DEEP if depth > limits.DEPTH else limits.TOO_MANY, place, file
-        )
-
-
-def _error(path: Keys, message: str, place: Any, file: str | None) -> ConfigError:
-    return ConfigError([Fault(path[:8], message, file, place.start_mark.line + 1)])
+    def _error(self, place: Any, message: str, path: Keys = ()) -> ConfigError:
+        return ConfigError([Fault(path[:8], message, self._file, place.start_mark.line + 1)])
