@@ -4,14 +4,15 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
-from optzero.config.document import Findings, Given
+from optzero.config.document import Document, Findings, Given
+from optzero.config.plain import plain
 from optzero.config.resolve.claims import validated
 from optzero.config.resolve.labels import fields_in, labelled_bodies
 from optzero.config.resolve.options import GroupOptions, Words, read_values
 from optzero.config.resolve.schedules import Total, check_schedules, read_schedules
 from optzero.config.resolve.words import check_taken, takers
 from optzero.core.blueprint import GroupRule
-from optzero.core.errors import shown, suggest
+from optzero.core.errors import ConfigError, shown, suggest
 from optzero.core.kinds import (
     Container,
     Pointwise,
@@ -39,7 +40,7 @@ _SHAPES = ((), (7,), (6, 5), (4, 3, 3, 3), (768, 3072))
 
 
 class GroupReader:
-    """Reads groups against a finished chain, or with None only as far as they stand alone."""
+    """Reads and checks `groups`. Without a chain, as after a fault in it, only their own keys."""
 
     def __init__(
         self,
@@ -80,7 +81,9 @@ class GroupReader:
         extras = {key: words.pop(key) for key in ("lr_scale", "fallthrough") if key in words}
         if self._chain is None or match is None:
             return None
-        fields = self._node_fields(keys.get("nodes"), self._chain)
+        fields = _node_fields(
+            keys.get("nodes"), self._chain, self._findings, self._labels, self._rank
+        )
         self._hoist_lr(fields, words)
         check_taken(words, self._chain, self._rank, self._findings)
         nodes, settled = self._apply(self._chain, group, words, fields)
@@ -93,27 +96,6 @@ class GroupReader:
         }
         curves = {key: given.value for key, given in own.items()}
         return GroupRule(match, taken, nodes, curves, **{k: v.value for k, v in extras.items()})
-
-    def _node_fields(self, table: Given | None, chain: Chain) -> dict[str, dict[str, Given]]:
-        if table is None or table.value is None:
-            return {}
-        types = {label(node): type(node) for _, node in walk(chain)}
-        fields = {}
-        for name, body in labelled_bodies(table, self._findings).items():
-            if name not in types and name not in self._labels and name not in registry:
-                hint = suggest(name, types) or f" Its labels: {', '.join(types)}."
-                self._findings.refuse(body, f"the chain has no such node.{hint}")
-            elif name not in types:
-                if body.rank >= self._rank:
-                    self._findings.warn(body, f"the chain does not use {name}.")
-            elif body.value is None:
-                self._findings.refuse(body, "a group cannot switch a node off. Use Split.")
-            else:
-                fields[name] = fields_in(types[name], body, self._findings)
-                for field in fields[name].keys() & {"type", *child_fields(types[name])}:
-                    message = "a group cannot change which nodes run. Use Split."
-                    self._findings.refuse(fields[name].pop(field), message)
-        return fields
 
     def _hoist_lr(self, fields: dict[str, dict[str, Given]], words: dict[str, Given]) -> None:
         """As at the top level, LR's own field is another way to write `lr`."""
@@ -128,7 +110,7 @@ class GroupReader:
         words: dict[str, Given],
         fields: dict[str, dict[str, Given]],
     ) -> tuple[dict[str, dict[str, Any]], dict[int, Node]]:
-        """Tries the group on every node. Gives the values of its `nodes`, and each changed node."""
+        """Validates each node with the group's settings. Returns those by label, and the nodes."""
         settled: dict[int, Node] = {}
         values: dict[str, dict[str, Any]] = {}
         for node, lock, in_solver in _locks(chain):
@@ -163,10 +145,61 @@ class GroupReader:
         )
 
 
+def host_group_nodes(table: object, chain: Chain) -> dict[str, dict[str, Any]]:
+    """The `nodes` of one of `param_groups`, by label and field, read as those of a config's group.
+
+    Raises ConfigError for a node that the chain lacks, or for a change to the chain itself.
+    """
+    findings, document = Findings(), Document(plain(table))
+    given = Given(document.data, ("param_groups", "nodes"), document)
+    fields = _node_fields(given, chain, findings)
+    if faults := findings.faults + findings.warnings:
+        raise ConfigError(faults)
+    return {name: {field: own[field].value for field in own} for name, own in fields.items()}
+
+
+def _node_fields(
+    table: Given | None,
+    chain: Chain,
+    findings: Findings,
+    labels: Collection[str] = (),
+    rank: float = 0,
+) -> dict[str, dict[str, Given]]:
+    """A group's `nodes`. Unused `labels` and types draw a warning, unless written below `rank`."""
+    if table is None or table.value is None:
+        return {}
+    nodes = {label(node): node for _, node in walk(chain)}
+    fields = {}
+    for name, body in labelled_bodies(table, findings).items():
+        if name not in nodes and name not in labels and name not in registry:
+            hint = suggest(name, nodes) or f" Its labels: {', '.join(nodes)}."
+            findings.refuse(body, f"the chain has no such node.{hint}")
+        elif name not in nodes:
+            if body.rank >= rank:
+                findings.warn(body, f"the chain does not use {name}.")
+        elif body.value is None:
+            findings.refuse(body, "a group cannot switch a node off. Use Split.")
+        else:
+            fields[name] = fields_in(type(nodes[name]), body, findings)
+            for field in fields[name].keys() & {"type", *child_fields(type(nodes[name]))}:
+                if not _restates(nodes[name], field, (given := fields[name].pop(field)).value):
+                    message = "a group cannot change which nodes run, or an operand. Use Split."
+                    findings.refuse(given, message)
+    return fields
+
+
+def _restates(node: Node, field: str, value: Any) -> bool:
+    """Whether a node has this value already. Some hosts copy the config's `nodes` into groups."""
+    try:
+        return bool(getattr(replaced(node, **{field: value}), field) == getattr(node, field))
+    except ConfigError:
+        return False
+
+
 def _locks(
     chain: Chain, in_solver: bool = False, lock: str | None = None, routed: bool = False
 ) -> Iterator[tuple[Node, str | None, bool]]:
-    """Each node, why it cannot tell one group from another if so, and whether it is in a solver.
+    """Each node, the reason why a group cannot change it (or None), and whether it is in a solver.
 
     A node that is `routed` sees only some parameters, which may all be of one group. Whether they
     are is checked when the optimizer is built.
