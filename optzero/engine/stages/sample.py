@@ -15,6 +15,7 @@ from optzero.core.kinds import Pointwise
 from optzero.core.node import Node, walk
 from optzero.core.slots import full
 from optzero.core.space import Tensors
+from optzero.engine.distributed import Sharding
 from optzero.engine.distributed.grid import Grid
 from optzero.engine.stages.stage import Runtime, Stage, grouped, runs_as
 from optzero.engine.stages.subspace import Map, Subspace
@@ -34,7 +35,8 @@ class _Entries(NamedTuple):
     """Where a tensor's sample lies on this rank."""
 
     indices: Tensor | None  # Into the flat tensor or shard. None takes all of a small one.
-    here: Tensor | None = None  # For a shard: which entries of the sample those are.
+    places: Tensor | None = None  # For a shard: where those entries belong in the whole sample,
+    length: int = 0  # and how long that is.
 
 
 class Sampler(Stage):
@@ -50,10 +52,10 @@ class Sampler(Stage):
         assert isinstance(site.node, Graft)
         self._site, node = site, site.node
         self._samples = [_record(param, node.sample, site.path) for param in params]
-        draw = cache(partial(_draw, node.sample, runtime.seed))
-        self._entries = [_entries(p, draw(math.prod(p.whole_shape), p.device)) for p in params]
+        entries = cache(partial(_entries, node.sample, runtime.seed))
+        self._entries = [entries(p.whole_shape, p.sharding, p.device) for p in params]
         self._sharded = grouped(
-            (i for i, own in enumerate(self._entries) if own.here is not None),
+            (i for i, own in enumerate(self._entries) if own.places is not None),
             lambda i: (params[i].sharding, params[i].dtype, params[i].device),
         )
 
@@ -128,36 +130,33 @@ def _record(param: Param, most: int, path: str) -> Param:
     return replace(sample, sharding=None, eight_bit=False, state_dtype=param.dtype)
 
 
-def _draw(most: int, seed: int, size: int, device: torch.device) -> Tensor:
-    """Flat indices: one from each of `most` equal stretches of a tensor, or all of a small one."""
-    if size <= most:
-        return torch.arange(size, device=device)
-    bounds = torch.arange(most + 1, device="cpu") * size // most
-    generator = torch.Generator().manual_seed(seed)
-    offsets = torch.randint(2**62, (most,), generator=generator, device="cpu") % bounds.diff()
-    return (bounds[:-1] + offsets).to(device)
-
-
-def _entries(param: Param, indices: Tensor) -> _Entries:
-    shape, grid = param.whole_shape, Grid.of(param.sharding)
-    boxes = grid and grid.boxes(shape, param.sharding)
-    if not grid or not boxes:
-        return _Entries(indices if len(indices) < math.prod(shape) else None)
+def _entries(
+    most: int, seed: int, shape: tuple[int, ...], sharding: Sharding | None, device: torch.device
+) -> _Entries:
+    """One entry from each of `most` equal stretches of a tensor, or all of a smaller one."""
+    size, grid = math.prod(shape), Grid.of(sharding)
+    count = min(most, size)
+    bounds = torch.arange(count + 1, device="cpu") * size // max(count, 1)
+    draws = torch.randint(
+        2**62, (count,), generator=torch.Generator("cpu").manual_seed(seed), device="cpu"
+    )
+    indices = bounds[:-1] + draws % bounds.diff()
+    if not grid or not (boxes := grid.boxes(shape, sharding)):
+        return _Entries(indices.to(device) if count < size else None)
     here, within = torch.ones_like(indices, dtype=torch.bool), torch.zeros_like(indices)
-    for axis, start, length in zip(
-        torch.unravel_index(indices, shape), *boxes[grid.here], strict=True
-    ):
-        here &= (start <= axis) & (axis < start + length)
-        within = within * length + axis - start
-    return _Entries(within[here], here)
+    axes = zip(torch.unravel_index(indices, shape), *boxes[grid.here], strict=True)
+    for coordinate, start, length in axes:
+        here &= (start <= coordinate) & (coordinate < start + length)
+        within = within * length + coordinate - start
+    return _Entries(within[here].to(device), here.nonzero()[:, 0].to(device), count)
 
 
 def _take(tensor: Tensor | None, entries: _Entries, param: Param) -> Tensor | None:
     """A tensor's sample. That of a shard has zeros for the entries of other ranks."""
     if tensor is None:
         return None
-    indices, here = entries
-    if here is None and param.sharding and param.shape != param.whole_shape:
+    indices, places, length = entries
+    if places is None and param.sharding and Grid.of(param.sharding):  # Its shards are no boxes.
         tensor = param.sharding.gather(tensor, param.whole_shape)
     sample = (tensor.flatten() if indices is None else tensor.take(indices)).to(param.dtype)
-    return sample if here is None else sample.new_zeros(len(here)).masked_scatter_(here, sample)
+    return sample if places is None else sample.new_zeros(length).index_copy_(0, places, sample)
