@@ -26,7 +26,7 @@ _LAB = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, or 1 for a faulty config. A mistake in the arguments exits with 2."""
+    """Runs a command. Returns 0, or 1 for a faulty config. Wrong arguments exit with 2."""
     words = list(sys.argv[1:] if argv is None else argv)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # Formulas have signs that cp1252 lacks.
@@ -78,7 +78,7 @@ def _overview() -> argparse.ArgumentParser:
 
 
 def _show_chain_warnings_plainly() -> None:
-    """They are about the config, so a line of Python source would only distract."""
+    """Prints optzero's warnings without a line of Python source, since they are about a config."""
     usual = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:

@@ -15,7 +15,7 @@ def key_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def load(config: str, key: str | None, arguments: Sequence[str] = ()) -> Spec:
-    """A file, or else the preset of that name."""
+    """Loads a file, or else the preset of that name, with a command line's overrides."""
     changes = overrides.parse(arguments)
     for name in changes.keys() & {"key", "source"}:  # The arguments of `Spec.load` itself.
         raise ConfigError(f"{name}: a config has no such key. Did you mean --key?")

@@ -23,9 +23,10 @@ class Document:
     lines: Mapping[Keys, int | None] = field(default_factory=dict)  # None: set by an override
     root: Keys = ()  # Where the data sits in a larger config. Paths start above it.
     blanks: frozenset[Keys] = frozenset()  # Nulls that were not written out: `key:` and no more.
-    adrift: bool = False  # Part of a larger config, at a place that Hydra does not tell.
+    adrift: bool = False  # Part of a host's config, at an unknown key.
 
     def fault(self, path: Keys, message: str) -> Fault:
+        """A fault on the line of `path`, or else on that of the nearest value around it."""
         starts = (path[:length] for length in range(len(path), -1, -1))
         line = next((self.lines[start] for start in starts if start in self.lines), None)
         return Fault(path, message, self.file, line)
@@ -36,7 +37,7 @@ class Document:
 
 @dataclass(frozen=True)
 class Given:
-    """A value and its place. A higher `rank` beats a lower one, as a user beats a preset."""
+    """A value, and where it was written. A higher `rank` wins, as a user does over a preset."""
 
     value: Any
     path: Keys
@@ -55,6 +56,7 @@ class Given:
         return [self[index] for index in range(len(self.value))]
 
     def holding(self, value: Any) -> "Given":
+        """Another value in the same place, such as the validated form of this one."""
         return replace(self, value=value)
 
     def fault(self, message: str, below: Keys = ()) -> Fault:
@@ -65,10 +67,10 @@ class Given:
         return dotted(self.path) + (f" ({fault.file}:{fault.line})" if fault.line else "")
 
 
-def overrides_removing(*claims: Given) -> str:
-    """Words that offer an override for each claim that one can reach. Empty if none can."""
-    removals = " or ".join(f"'{claim.removal}'" for claim in claims if claim.removal)
-    adrift = any(claim.document.adrift for claim in claims)
+def overrides_removing(*candidates: Given) -> str:
+    """The clause "with the override '~a' or '~b'", if an override can remove any of the values."""
+    removals = " or ".join(f"'{given.removal}'" for given in candidates if given.removal)
+    adrift = any(given.document.adrift for given in candidates)
     note = " (start the path at the optimizer's own key, as in optimizer.lr)" if adrift else ""
     return removals and f" with the override {removals}{note}"
 
@@ -87,7 +89,7 @@ class Findings:
         self.warnings.append(given.fault(message))
 
     def attempt(self, given: Given, make: Callable[[Any], T]) -> T | None:
-        """`make(given.value)`, or None, with whatever it objected to put down to `given`."""
+        """Returns `make(given.value)`. If that raises, records the error there and returns None."""
         try:
             return make(given.value)
         except ConfigError as error:

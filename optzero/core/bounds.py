@@ -14,7 +14,7 @@ FaceSolver = Callable[[Tensor, Tensor], Tensor]
 """From a mask of free variables and a step, to a better step that differs only in those."""
 
 _ROUNDS = 12
-"""The most faces that one step tries. The next step goes on from where it got."""
+"""The most active sets that one step tries. The next step goes on from where it ended."""
 
 
 def _solved(curvature: Curvature, gradient: Tensor) -> Tensor:
@@ -39,17 +39,18 @@ class Bounds:
 
     @classmethod
     def around(cls, point: Tensor, lower: Tensor, upper: Tensor) -> "Bounds":
-        """The longest steps are rounded up, so that they end on a bound and not just short."""
+        """The bounds on a step from `point`, rounded outwards so that a step can end on one."""
         least, most = (point - upper).clamp(max=0), (point - lower).clamp(min=0)
         endless = torch.full_like(point, math.inf)
         least = least.where(point - least >= upper, least.nextafter(-endless))
         return cls(least, most.where(point - most <= lower, most.nextafter(endless)))
 
     def clamp(self, step: Tensor) -> Tensor:
+        """The nearest step within the bounds."""
         return step.clamp(self.least, self.most)
 
     def free(self, direction: Tensor, step: Tensor | float = 0.0) -> Tensor:
-        """Which variables, after `step`, no bound stops from following a direction."""
+        """A mask of the variables that, after `step`, can still move along a direction."""
         low, high = self.least >= step, self.most <= step
         return ~((high & (direction > 0)) | (low & (direction < 0)) | (low & high))
 
@@ -69,7 +70,7 @@ class Bounds:
         gradient: Tensor,
         solve: Callable[[Curvature, Tensor], Tensor] = _solved,
     ) -> Tensor:
-        """`best_step` for a method that gives `B⁻¹ g` as `solve(B, g)`."""
+        """Newton's step within the bounds, for a method that computes `B⁻¹ g` as `solve(B, g)`."""
 
         def on_face(free: Tensor, step: Tensor) -> Tensor:
             slope = (gradient - curvature @ step if step.any() else gradient).where(free, 0)

@@ -8,7 +8,10 @@ from optzero.core.node import Chain, Node, Role, Trait, children, label, walk
 
 
 def misplaced(chain: Chain, barrier: Node | None = None) -> Iterator[tuple[Node, str]]:
-    """Each node that stands where it cannot work, and why. `barrier` hides the real parameters."""
+    """Each node that breaks the rule that `Proximal` nodes stand last, with the error message.
+
+    `barrier` is an enclosing node, such as a projection, inside which none may stand.
+    """
     earlier = None
     for node in chain:
         if isinstance(node, Proximal):
@@ -41,12 +44,15 @@ def acts(node: Node) -> bool:
 
 
 def top_search(chain: Chain) -> Search | None:
-    """The search of the outermost chain. It takes penalties into its steps, so they act no more."""
+    """The search of the outermost chain, if any. It applies the penalties itself."""
     return next((node for node in chain if isinstance(node, Search)), None)
 
 
 def unhonoured(chain: Chain, bounded: bool = False) -> Iterator[tuple[Node, str]]:
-    """Each node that cannot honour the chain's constraints, or further bounds, and why."""
+    """Each node that cannot work under the chain's constraints, with the error message.
+
+    `bounded` says that `minimize` has been given `bounds` as well.
+    """
     nodes = dict(walk(chain, solvers=False))
     rules = [node for node in nodes.values() if isinstance(node, Proximal) and acts(node)]
     if not (rules or bounded):

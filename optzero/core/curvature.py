@@ -10,7 +10,7 @@ from torch import Tensor
 from optzero.linalg.quadratic import Quadratic
 
 _PIECE = 2**16
-"""Variables that are masked at once, so that no copy of a whole history is made."""
+"""Columns of a low-rank model that are masked at once, so that the whole is never copied."""
 
 
 class Factor(NamedTuple):
@@ -49,6 +49,7 @@ class Curvature:
 
     @classmethod
     def of(cls, matrix: Tensor) -> "Curvature":
+        """The curvature that a dense matrix stands for."""
         return cls(matrix.mv, matrix.diagonal(), dense=lambda: matrix)
 
     def __matmul__(self, vector: Tensor) -> Tensor:
@@ -60,13 +61,14 @@ class Curvature:
         return self._dense() if self._dense else self.by_columns()
 
     def by_columns(self) -> Tensor:
+        """The dense matrix, from one product for each column."""
         basis = torch.diag(torch.ones_like(self._like))
         return torch.stack([self @ vector for vector in basis], dim=1)
 
     def on_face(self, free: Tensor, held: Tensor | None = None) -> "Curvature":
         """The model of the `free` variables, with zeros in the rows and columns of the others.
 
-        Those have taken the step `held`, which changes the residual of a least-squares model.
+        The others have taken the step `held`, which changes the residual of a least-squares model.
         """
         if free.all():
             return self
@@ -81,7 +83,7 @@ class Curvature:
             return Factor(matrix * free, residual, gradient.where(free, 0))
 
         def solve(vector: Tensor) -> Tensor:
-            """By Woodbury's formula."""
+            """Applies the inverse of the free block, by Woodbury's formula."""
             assert low_rank is not None
             gamma, rows, divisors = low_rank()
             vector, pieces = (

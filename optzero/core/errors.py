@@ -36,7 +36,7 @@ class ConfigError(ValueError):
         return "\n".join(map(str, self.faults))
 
     def __repr__(self) -> str:
-        """Hydra 1.3 shows the user this, and not the `str`."""
+        """The readable message, since Hydra 1.3 shows users an error's `repr`."""
         return f"{type(self).__name__}: {self}"
 
 

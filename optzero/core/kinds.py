@@ -31,7 +31,7 @@ class Pointwise(Node):
 
     `apply` is called on flat pieces of many parameters, and may be traced for compiling. So it
     must not read a tensor's value on the host or branch on a float field (unless that is marked
-    `Static`) or on a coefficient. It may measure: see `State.sum`.
+    `Static`) or on a coefficient. For a sum or a norm, use `state.sum` and the like.
     """
 
     def coefficients(self, state: PointwiseState) -> Mapping[str, float | Sequence[float]]:
@@ -50,8 +50,11 @@ class Pointwise(Node):
         raise _missing(self, "to_evaluation")
 
     def runs_as(self) -> type[Node]:
-        """The kind that runs it. For settings that cannot be fused, `PerTensor` gives `apply`
-        stacks of matrices and measures each row, and `Container` calls its `run`."""
+        """The kind of node as which the engine runs it. Override it for settings that cannot fuse.
+
+        As a `PerTensor`, `apply` gets stacks of matrices, and `state.sum` and the like cover one
+        row. As a `Container`, the node's `run` is called in place of `apply`.
+        """
         return Pointwise
 
 
@@ -79,12 +82,14 @@ class WholeVector(Node):
     """Sees all parameters as one vector, and the objective as `state.objective`."""
 
     honours: ClassVar[Literal["nothing", "separable", "all"]] = "nothing"
-    """For a search or a model of the curvature: the constraints that may follow it. `separable`
-    says that it plans within `objective.bounds`, and `all` that it steps to `objective.proximal`.
+    """Which constraints may follow a search, or a node that offers curvature.
+
+    With `separable` (bounds and L1 penalties) the node must keep within `objective.bounds`. With
+    `all` it must step to `objective.proximal(point, lr)`.
     """
 
     def observe(self, update: Tensor, state: WholeVectorState) -> None:
-        """Updates the statistics. Always called, and first."""
+        """Updates the node's statistics. Called at every step, before `apply` or `curvature`."""
 
     def apply(self, update: Tensor, state: WholeVectorState) -> Tensor:
         """The new update. Not called when a later node takes this one's curvature instead."""
@@ -130,6 +135,7 @@ class Container(Node):
     """
 
     def run(self, flow: Flow, state: ContainerState) -> Flow:
+        """Passes the flow through the child chains of its choice, and returns the result."""
         raise _missing(self, "run")
 
     def routes(self, place: str, param: ParamInfo) -> bool:
@@ -179,12 +185,15 @@ class Projection(Node):
         """Updates the projection from the incoming update."""
 
     def has_basis(self, state: ProjectionState) -> bool:
-        """Whether there is a space yet. Until then the chain rests, and the result is zero."""
+        """Whether the basis exists yet. Until then the chain does not run, and the step is zero."""
         return True
 
     def turn_basis(self, state: ProjectionState) -> None:
-        """If defined, is called after each step to change the space under the chain. It carries
-        the chain's slots along, by changing `state.rotated` and `state.reordered` in place."""
+        """Changes the basis, after each step.
+
+        It must convert the inner chain's state to the new basis, in place: momenta are in
+        `state.rotated`, and mean squares in `state.reordered`.
+        """
 
     def down(self, tensors: list[Tensor], state: ProjectionState) -> list[Tensor]:
         """Maps updates and gradients to the other space."""
@@ -248,6 +257,7 @@ class UsesHessian(Node):
         return super().has(trait) and not (trait is Trait.HESSIAN and by_differences)
 
     def hessian(self, objective: Objective) -> Curvature:
+        """The objective's Hessian, as an operator that multiplies by the chosen method."""
         return objective.hessian(self.hvp_method, self.h)
 
 
@@ -259,7 +269,7 @@ class Dense(Node):
     """The matrix-free method to use instead."""
 
     def check_fits(self, rows: int, columns: int) -> None:
-        """Call this before allocating: in `declare`, if the size is known by then."""
+        """Raises ConfigError if such a matrix is over `max_entries`. Call it before allocating."""
         if rows * columns > self.max_entries:
             raise ConfigError(
                 f"{label(self)} needs a matrix of {rows:,} by {columns:,} entries, over its limit "
@@ -282,7 +292,7 @@ def _missing(node: Node, method: str) -> NotImplementedError:
 
 
 def sees_all_parameters(node: Node) -> bool:
-    """Whether it takes the parameters as one vector."""
+    """Whether a node takes all its parameters as one vector."""
     if isinstance(node, PerTensor):
         return node.concatenates()
     return node.joint if isinstance(node, Projection) else isinstance(node, WholeVector | Reshaping)

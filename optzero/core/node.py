@@ -16,6 +16,7 @@ from optzero.core.validation import Settings
 N = TypeVar("N", bound="Node")
 
 WORDS = ("weight_decay", "betas", "eps", "momentum")
+"""The hyperparameters of `torch.optim` that a config or a group sets for all nodes at once."""
 
 
 class Trait(Flag):
@@ -48,7 +49,7 @@ class Trait(Flag):
     OVERSHOOTS = auto()  # May give huge steps, unless another node sets their length.
     RESIDUALS = auto()  # Needs a closure that returns residuals.
     SUMS = auto()  # Combines entries only through `state`, so that they may lie on several ranks.
-    ROWS = auto()  # A container that must see each row of a table whole, and leaves absent ones.
+    ROWS = auto()  # A container that sees whole rows of an embedding, and skips unused ones.
     READS_GRADIENT = auto()  # Sees shapes, and reads the gradient as well as its input.
 
 
@@ -57,7 +58,7 @@ class Role(Enum):
 
     OPERAND = auto()  # Transforms the parent's input. It neither counts for `lr` nor gets an LR.
     BRANCH = auto()  # Part of a route from gradient to step.
-    SOLVER = auto()  # Minimises another function, out of reach of `lr` and torch's words.
+    SOLVER = auto()  # Minimises another function, out of reach of `lr` and of `WORDS`.
 
 
 @dataclass(frozen=True)
@@ -93,14 +94,14 @@ class Node(Settings, names.Registrable):
     shorthand: ClassVar[str | None] = None
     """The field that `{Name: value}` and Python's one positional argument set."""
     words: ClassVar[Mapping[str, str | tuple[str, ...]]] = {}
-    """Which of torch's words reach this node, and the fields that they set."""
+    """Which of `weight_decay`, `betas`, `eps` and `momentum` it takes, and the fields they set."""
     traits: ClassVar[Trait] = Trait.NONE
     slots: ClassVar[Mapping[str, Slot]] = {}
     aliases: ClassVar[tuple[str, ...]] = ()
     example: ClassVar[dict[str, Any]]
     """A whole small config in which the node does its job. By default, the node alone."""
     exempt: ClassVar[Mapping[str, str]] = {}
-    """The promises of the contract suite that cannot apply to this node, each with its reason."""
+    """The checks and fields that `check_node` is to leave out, each with its reason."""
 
     _label: str | None = PrivateAttr(None)
 
@@ -124,11 +125,11 @@ class Node(Settings, names.Registrable):
             cls.example = {"lr": 0.01, "chain": [cls.__name__]}
 
     def has(self, trait: Trait) -> bool:
-        """Override this where a trait depends on a field."""
+        """Whether the node has a trait. Override this where a trait depends on a field."""
         return trait in self.traits
 
     def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
-        """The state for an update of this shape. Override it where `slots` cannot say."""
+        """The slots for an update of this shape. Override it if they depend on shape or fields."""
         return self.slots
 
 
@@ -171,6 +172,7 @@ Solver = Annotated[Chain, _solver[0], _solver[1]]
 
 @cache
 def child_fields(node: type[Node]) -> Mapping[str, Child]:
+    """The fields of a node class that hold chains."""
     return {
         name: marker
         for name, field in node.model_fields.items()
@@ -212,6 +214,7 @@ def walk(chain: Sequence[Node], solvers: bool = True, at: str = "") -> Iterator[
 
 
 def any_has(chain: Sequence[Node], trait: Trait, solvers: bool = True) -> bool:
+    """Whether any node in a chain, at any depth, has the trait."""
     return any(node.has(trait) for _, node in walk(chain, solvers))
 
 
@@ -234,7 +237,7 @@ def replaced(node: N, **fields: Any) -> N:
 
 
 def word_value(node: Node, word: str) -> Any:
-    """The node's value of one of torch's words, which it must declare."""
+    """The node's `weight_decay`, `betas`, `eps` or `momentum`, which its `words` must list."""
     fields = node.words[word]
     if isinstance(fields, str):
         return getattr(node, fields)
@@ -242,7 +245,7 @@ def word_value(node: Node, word: str) -> Any:
 
 
 def word_fields(node: type[Node] | Node, word: str, value: Any) -> dict[str, Any]:
-    """The fields that one of torch's words sets in a node: none, unless it declares the word.
+    """The fields that `betas`, say, sets in a node: none, unless its `words` list it.
 
     A node with three betas takes a pair as its first two.
     """

@@ -15,9 +15,10 @@ from optzero.core.trace import NoGraph, Residual, Traced
 
 
 class Objective:
-    """Nodes use `value`, `gradient`, `point`, `moved`, `hessian` and `residual`.
+    """The loss and its derivatives at one point, with all parameters as one vector.
 
-    Subclasses give `params`, `active`, `loss`, `grads` and `moved`, and what graph they have.
+    Nodes read `value`, `gradient`, `point`, `moved`, `hessian` and `residual`. A subclass defines
+    `params`, `active`, `loss`, `grads` and `moved`, and `traced` if it has an autograd graph.
     """
 
     space: Space
@@ -49,7 +50,7 @@ class Objective:
 
     @property
     def traced(self) -> Traced:
-        """Raises `NoGraph` where there is no double backward."""
+        """The loss and gradient with their graph. Raises `NoGraph` if there is none."""
         raise NoGraph("the gradient does not come from autograd")
 
     @property
@@ -62,7 +63,7 @@ class Objective:
         return None
 
     def proximal(self, point: Tensor, rate: float) -> Tensor:
-        """What the chain's constraints and penalties make of a point, at this `lr`."""
+        """The proximal point of the chain's constraints and penalties, for the step size `rate`."""
         return point
 
     @property
@@ -94,10 +95,11 @@ class Objective:
         return _Estimated(self, estimate)
 
     def with_grads(self, grads: Tensors) -> "Objective":
-        """The same objective, but for its gradient at this one point."""
+        """The same objective, with its gradient replaced at this point only."""
         return _Overridden(self, grads)
 
     def hessian(self, method: HvpMethod = "auto", h: float = 1e-3) -> Curvature:
+        """The Hessian as an operator, by autograd or by differences of the gradient over `h`."""
         exact = method in ("auto", "autograd")
 
         def by_autograd(compute: Callable[[Traced], Tensor]) -> Tensor | None:
@@ -157,7 +159,7 @@ def lacks_double_backward(error: RuntimeError) -> bool:
 
 
 class DerivedObjective(Objective):
-    """An objective that is its parent's in all that it does not override."""
+    """A base for changed objectives. It takes the point, loss and constraints from `parent`."""
 
     def __init__(self, parent: Objective) -> None:
         self.parent = parent
@@ -230,7 +232,7 @@ class _Mapped(DerivedObjective):
 
     @cached_property
     def residual(self) -> Residual:
-        """Scaled to give the mapped gradient, and its curvature less the map's own bend."""
+        """Scaled so that `Jᵀr` is the mapped gradient. `JᵀJ` omits the map's second derivative."""
         inner = self.parent.residual
         if self._slope < 0:
             raise RuntimeError("A homotopy that decreases in the loss leaves no sum of squares.")

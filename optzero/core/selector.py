@@ -81,6 +81,7 @@ class Selector(Settings):
 
 
 def as_match(value: Any) -> Selector | Callable[[Tensor], bool]:
+    """Validates a `match`: a selector's fields, a function of the tensor, or a function's name."""
     if isinstance(value, Mapping):
         return Selector(**{str(key): item for key, item in value.items()})
     if isinstance(value, Selector):
@@ -94,4 +95,5 @@ Match = Annotated[Selector | Callable[[Tensor], bool], PlainValidator(as_match)]
 
 
 def matches(match: Selector | Callable[[Tensor], bool], param: ParamInfo) -> bool:
+    """Whether a `Match` field selects a parameter."""
     return match.matches(param) if isinstance(match, Selector) else bool(match(param.tensor))

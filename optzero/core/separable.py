@@ -21,7 +21,7 @@ class Separable(NamedTuple):
 
 
 def rounded_inwards(lower: Tensor, upper: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The first and last numbers of `dtype` within bounds. If it has none, the nearest twice."""
+    """The least and greatest numbers of `dtype` within bounds. If none is, `lower` twice."""
     low, high = lower.to(dtype), upper.to(dtype)
     endless = torch.full_like(low, math.inf)
     first = low.where(low.to(lower.dtype) >= lower, low.nextafter(endless))

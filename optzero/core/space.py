@@ -22,7 +22,7 @@ class Member(Protocol):
 
 
 class Space:
-    """The vector has the widest of the members' dtypes, and lives on the first one's device."""
+    """Joins tensors into one vector, of their widest dtype and on the first one's device."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         self.members = members
@@ -73,4 +73,5 @@ class Space:
 
 
 def masked(tensors: Tensors, active: Sequence[bool]) -> list[Tensor | None]:
+    """The tensors, with None in place of those whose parameters are not active."""
     return [tensor if keep else None for tensor, keep in zip(tensors, active, strict=True)]

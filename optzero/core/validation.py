@@ -119,7 +119,7 @@ def _message(
     kind, value = first["type"], first["input"]
     if kind == "value_error":
         return str(first["ctx"]["error"])
-    name = first["loc"][0] if first["loc"] else None
+    name = first["loc"][0] if first["loc"] else ""
     if name not in fields:
         hint = suggest(name, fields) or f" Its fields: {', '.join(fields) or 'none'}."
         if str(name).isdigit():  # As from {beta1: 0,9}
@@ -139,7 +139,7 @@ def _message(
 
 
 def _slip(value: object) -> str:
-    """The remedy for a value written as another language would have it."""
+    """The remedy for a decimal comma, or for Python's None in YAML. Otherwise empty."""
     if not isinstance(value, str):
         return ""
     if re.fullmatch(r"[-+]?\d+,\d+([eE][-+]?\d+)?", value):

@@ -18,9 +18,19 @@ _NODE_CHECKS = (every_field_matters, ranges_hold, size_is_limited)
 
 
 def check_node(node: type[Node], example: Source = None) -> None:
-    """Holds a node to every promise, in `example` or its own. Raises AssertionError.
+    """Checks that a node behaves as every node must: it resumes exactly, validates its fields, etc.
 
-    Its `exempt` may name checks and fields to leave out.
+    The checks are listed in docs/writing-a-node.md. They do not know the node's formula.
+
+    Args:
+        node: The node's class. Its `exempt` may name checks and fields to leave out.
+        example: A config that uses the node. By default the class's `example`.
+
+    Raises:
+        AssertionError: With every check that failed.
+
+    Example:
+        >>> check_node(optzero.nodes.Sign)
     """
     known = {check.__name__ for check in (*PROMISES, *_NODE_CHECKS)}
     if unknown := set(node.exempt) - known - set(node.model_fields):
@@ -37,7 +47,17 @@ def check_node(node: type[Node], example: Source = None) -> None:
 
 
 def check_config(config: Source) -> None:
-    """Holds a whole chain to every promise from which none of its nodes is exempt."""
+    """Runs the checks of `check_node` on a whole config, except those of single fields.
+
+    Args:
+        config: Whatever `Spec.load` takes. A check is left out if any of its nodes is exempt.
+
+    Raises:
+        AssertionError: With every check that failed.
+
+    Example:
+        >>> check_config({"lr": 0.01, "chain": ["ClipNorm", "Adam"]})
+    """
     spec = Spec.load(config)
     _run("The chain", [partial(check, spec) for check in PROMISES], _exempt(spec))
 

@@ -76,7 +76,10 @@ def _alternatives(node: Node, name: str) -> Iterator[Any]:
 
 
 def every_field_matters(spec: Spec, kind: type[Node]) -> None:
-    """A field may matter only beside another, or for tiny or huge gradients: those are tried."""
+    """Some other value of each field changes the result.
+
+    A field that seems idle is tried again with tiny and huge gradients, and with others changed.
+    """
     node = _subject(spec, kind)[1]
     names = [name for name in kind.model_fields if name not in Dense.model_fields]
 
@@ -122,13 +125,13 @@ def every_field_matters(spec: Spec, kind: type[Node]) -> None:
 
 
 def ranges_hold(spec: Spec, kind: type[Node]) -> None:
+    """Each field has a description, and refuses NaN, booleans and values out of its range."""
     node = _subject(spec, kind)[1]
     for name, field in kind.model_fields.items():
         require(field.description, f"{name} has no description")
         outside: list[Any] = [object()]
         if isinstance(getattr(node, name), float):
             outside += [math.nan, True]
-        if isinstance(getattr(node, name), float):
             is_decay = re.fullmatch(r"(\w+_)?beta\d*", name) or name in kind.words.get("betas", ())
             outside += [-0.5, 1.5] if is_decay else [-1.0] * (name in kind.words.values())
         for item in field.metadata:
@@ -144,6 +147,7 @@ def ranges_hold(spec: Spec, kind: type[Node]) -> None:
 
 
 def size_is_limited(spec: Spec, kind: type[Node]) -> None:
+    """A `Dense` node refuses a problem over its `max_entries`, and names its alternative."""
     if issubclass(kind, Dense):
         try:
             Run.of(_with(spec, kind, {"max_entries": 4})).advance(1)

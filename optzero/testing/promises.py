@@ -228,7 +228,7 @@ def buckets(spec: Spec) -> None:
 
 
 def round_trip(spec: Spec) -> None:
-    """Its keywords make the same optimizer again."""
+    """The config that a `Spec` writes out makes the same optimizer again."""
     again = Spec(**spec.keywords)
     require(again == spec, "the config changes when it is rewritten")
 

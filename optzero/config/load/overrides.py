@@ -60,6 +60,8 @@ def overridden(
 
 
 class _Merger:
+    """Merges as `OmegaConf.update` does, but runs no resolver, and keeps the lines of the rest."""
+
     def __init__(self, document: Document, at: Keys, beneath: Mapping[str, Any]) -> None:
         self._document, self._at, self._beneath = document, at, beneath
         self.lines = dict(document.lines)
@@ -107,6 +109,6 @@ class _Merger:
         return None
 
     def _forget(self, path: Keys) -> None:
-        """What an override wrote is on no line of the file."""
+        """Drops the lines at and below a path, so that no error blames the file for an override."""
         self.lines = {keys: at for keys, at in self.lines.items() if keys[: len(path)] != path}
         self.lines[path] = None

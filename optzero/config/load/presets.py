@@ -18,6 +18,7 @@ def preset_names() -> tuple[str, ...]:
 
 
 def preset(name: object) -> Document:
+    """A shipped config. Raises ValueError, with the nearest name, if there is none."""
     names = preset_names()
     if name not in names:
         hint = suggest(name, names) or f" The presets: {', '.join(names)}."

@@ -1,4 +1,4 @@
-"""From whatever a caller calls a config, with its overrides, to one document."""
+"""Turns a path, a mapping or a DictConfig, with its overrides, into one `Document`."""
 
 import gc
 import os
@@ -23,7 +23,11 @@ def load(
     overrides: Mapping[str, Any],
     beneath: Mapping[str, Any] | None = None,
 ) -> Document:
-    """`key` leads to the optimizer in a larger config. See `overridden` for `beneath`."""
+    """Reads a config, merges the overrides into it, and resolves its interpolations.
+
+    `key` leads to the optimizer in a larger config. `beneath` is the config that this one will be
+    laid over, into whose lists an override may index.
+    """
     whole = _resolved(source, key) if is_omegaconf(source) else _whole(source)
     if whole.root:
         at, data = whole.root, whole.data
@@ -45,6 +49,7 @@ def load(
 
 
 def from_keywords(keywords: Mapping[str, Any]) -> Document:
+    """The keyword arguments of `Spec` or `Optimizer`. Nothing in them is interpolated."""
     return Document(plain(keywords), adrift=any(map(is_omegaconf, keywords.values())))
 
 
@@ -96,7 +101,7 @@ def _whole(source: object) -> Document:
 
 
 def _with_chain(document: Document) -> Document:
-    """A bare list is a chain."""
+    """Reads a config that is a bare list as `chain: [...]`."""
     if not isinstance(document.data, list):
         return document
     lines = {("chain", *path): line for path, line in document.lines.items()}
@@ -104,7 +109,7 @@ def _with_chain(document: Document) -> Document:
 
 
 def _resolved(container: Any, key: str | None) -> Document:
-    """OmegaConf resolves its own containers, with the resolvers that the caller gave it."""
+    """The optimizer in a DictConfig, resolved by OmegaConf with all the caller's resolvers."""
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 

@@ -6,8 +6,8 @@ from typing import Any
 from optzero.config import limits
 from optzero.config.document import Findings, Given, dotted
 from optzero.config.plain import plain, set_fields
-from optzero.config.resolve.claims import construct, strongest
 from optzero.config.resolve.labels import Entry, canonical, fields_in
+from optzero.config.resolve.precedence import construct, strongest
 from optzero.core.errors import ConfigError, shown, suggest
 from optzero.core.node import (
     Chain,
@@ -22,8 +22,6 @@ from optzero.core.node import (
 )
 from optzero.core.registry import registry
 
-Claims = dict[str, list[Given]]
-
 
 @dataclass(frozen=True)
 class _Scope:
@@ -35,6 +33,12 @@ class _Scope:
 
 
 class ChainBuilder:
+    """Builds the nodes of a config, and reports what is wrong with them to `findings`.
+
+    `table` is the config's `nodes`, and `words` its `weight_decay`, `betas`, `eps` and `momentum`.
+    Afterwards `used` has the labels that occurred, and `lr_values` the rates given to `LR` nodes.
+    """
+
     def __init__(
         self, table: dict[str, Entry], words: dict[str, Given], findings: Findings
     ) -> None:
@@ -43,13 +47,14 @@ class ChainBuilder:
         self._types: dict[str, type[Node]] = {}
         self._count = 0
         self.used: set[str] = set()
-        self.lr_claims: list[Given] = []
+        self.lr_values: list[Given] = []
 
     def place(self, node: Node) -> Given:
         """The entry from which a node was built."""
         return self._places[id(node)][1]
 
     def chain(self, given: Given, scope: _Scope = _Scope()) -> Chain:
+        """The nodes of one entry or a list of them, less those that are off or invalid."""
         if scope.depth > limits.CHAIN_DEPTH:
             message = f"chains are nested more than {limits.CHAIN_DEPTH} deep, which is the limit."
             raise ConfigError([given.fault(message)])
@@ -59,9 +64,9 @@ class ChainBuilder:
 
     def check_unused(self, name: str) -> None:
         """Validates an entry of `nodes` on its own. What it says of `lr` does not count."""
-        claims = len(self.lr_claims)
+        count = len(self.lr_values)
         self._entry(self._table[name].place.holding(name), _Scope())
-        del self.lr_claims[claims:]
+        del self.lr_values[count:]
 
     def _entry(self, given: Given, scope: _Scope) -> Node | None:
         self._count += 1
@@ -117,34 +122,39 @@ class ChainBuilder:
         if self._types.setdefault(name, (entry and entry.node) or node) is not node:
             self._findings.refuse(given, f"two different types of node go by the name {name}.")
             return None
-        claims = self._claims(name, node, inline, scope)
+        candidates = self._candidates(name, node, inline, scope)
         for field, marker in child_fields(node).items():
             default = node.model_fields[field].get_default(call_default_factory=True)
-            if field not in claims and isinstance(default, str | list | tuple | Node) and default:
+            if (
+                field not in candidates
+                and isinstance(default, str | list | tuple | Node)
+                and default
+            ):
                 # So that `nodes` reaches into a default chain as into one that is written out.
                 weakest = replace(given, value=plain(default), path=(*given.path, field), rank=-1)
-                claims[field] = [replace(weakest, value=self._child(weakest, marker, scope))]
+                candidates[field] = [replace(weakest, value=self._child(weakest, marker, scope))]
         if Trait.HOLDS_LR in node.traits:
-            self._hoist_lr(claims.pop("lr", []), scope)
-        built = construct(node, claims, entry.place if entry else given, self._findings)
+            self._hoist_lr(candidates.pop("lr", []), scope)
+        built = construct(node, candidates, entry.place if entry else given, self._findings)
         if built is not None:
             built = built if name == node.__name__ else labelled(built, name)
             self._places[id(built)] = built, given
         return built
 
-    def _claims(
+    def _candidates(
         self, name: str, node: type[Node], inline: dict[str, Given], scope: _Scope
-    ) -> Claims:
-        """Each field's values, from torch's words, from `nodes` and inline, that none outranks."""
-        claims: Claims = {}
+    ) -> dict[str, list[Given]]:
+        """Each field's highest-ranking values, among those from the top level (`betas` and the
+        like), from `nodes` and inline. Child chains in them are built."""
+        candidates: dict[str, list[Given]] = {}
         for word, given in () if scope.in_solver else self._words.items():
             for field, value in word_fields(node, word, given.value).items():
-                claims.setdefault(field, []).append(given.holding(value))
+                candidates.setdefault(field, []).append(given.holding(value))
         for body in self._table[name].bodies if name in self._table else ():
             for field, given in fields_in(node, body, self._findings).items():
-                claims.setdefault(field, []).append(given)
+                candidates.setdefault(field, []).append(given)
         for field, given in inline.items():
-            claims.setdefault(field, []).append(given)
+            candidates.setdefault(field, []).append(given)
 
         def expanded(field: str, given: Given) -> Given:
             if field not in child_fields(node):
@@ -155,11 +165,11 @@ class ChainBuilder:
 
         return {
             field: [expanded(field, given) for given in strongest(rivals)]
-            for field, rivals in claims.items()
+            for field, rivals in candidates.items()
         }
 
     def _child(self, given: Given, marker: Child, scope: _Scope) -> Any:
-        """A child field's value, with its chains built. The node refuses whatever else it is."""
+        """Builds the chains in a child field. Any other value is left for the node to refuse."""
         scope = _Scope(scope.labels, scope.depth + 1, scope.in_solver or marker.role is Role.SOLVER)
 
         def one(item: Given) -> Any:
@@ -172,16 +182,16 @@ class ChainBuilder:
             return [one(given)] if marker.numbers and given.value is not None else given.value
         return [None if item.value is None else one(item) for item in given.elements()]
 
-    def _hoist_lr(self, claims: list[Given], scope: _Scope) -> None:
-        for given in claims:
+    def _hoist_lr(self, candidates: list[Given], scope: _Scope) -> None:
+        for given in candidates:
             if given.value is not None and scope.in_solver:
                 self._findings.refuse(given, "a solver never sees lr. Use StepSize here.")
             elif given.value is not None:
-                self.lr_claims.append(given)
+                self.lr_values.append(given)
 
 
 def _object_fields(given: Given) -> dict[str, Given]:
-    """What a Python object was given counts as inline, though no override can reach it."""
+    """The fields set on a node object. They count as inline, but no override can remove them."""
     return {
         name: replace(given, value=value, path=(*given.path, name), removal=None)
         for name, value in set_fields(given.value).items()
@@ -189,7 +199,7 @@ def _object_fields(given: Given) -> dict[str, Given]:
 
 
 def _number(value: object) -> float | None:
-    """An operand that is a number, in quotes or not. PyYAML reads 1e-3 as text."""
+    """An operand as a number, if it is one. Text counts, since PyYAML reads 1e-3 as text."""
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         return None
     try:

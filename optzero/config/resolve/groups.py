@@ -6,9 +6,9 @@ from typing import Any
 
 from optzero.config.document import Document, Findings, Given
 from optzero.config.plain import plain
-from optzero.config.resolve.claims import validated
 from optzero.config.resolve.labels import fields_in, labelled_bodies
 from optzero.config.resolve.options import GroupOptions, Words, read_values
+from optzero.config.resolve.precedence import validated
 from optzero.config.resolve.schedules import Total, check_schedules, read_schedules
 from optzero.config.resolve.words import check_taken, takers
 from optzero.core.blueprint import GroupRule

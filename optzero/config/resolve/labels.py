@@ -13,7 +13,7 @@ LABEL = r"[^\W\d][\w-]*"
 
 @dataclass
 class Entry:
-    """All that is written under one label, the weakest first."""
+    """The settings of one label. `bodies` has the preset's first, and the user's last."""
 
     node: type[Node] | None  # None: not said, though a Python object may bring it.
     place: Given
@@ -31,6 +31,7 @@ def canonical(name: str) -> str:
 
 
 def read_table(tables: list[Given], findings: Findings) -> dict[str, Entry]:
+    """Merges the `nodes` of several documents by label. Later ones override earlier ones."""
     entries: dict[str, Entry] = {}
     for table in tables:
         for label, body in labelled_bodies(table, findings).items():
@@ -42,6 +43,7 @@ def read_table(tables: list[Given], findings: Findings) -> dict[str, Entry]:
 
 
 def labelled_bodies(table: Given, findings: Findings) -> dict[str, Given]:
+    """The entries of one table under `nodes`, with each type's name in its proper spelling."""
     if not isinstance(table.value, dict):
         expected = "expected settings by label, such as {Adam: {beta1: 0.8}}"
         findings.refuse(table, f"{expected}, not {shown(table.value)}.")

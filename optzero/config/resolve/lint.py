@@ -36,7 +36,7 @@ def _rewrites(node: Node) -> bool:
 
 
 def _alters_step(node: Node) -> bool:
-    """Nodes that decay or ignore scale have their own warnings when they follow `lr`."""
+    """Whether a node changes the step. Those that decay or ignore scale have their own warnings."""
     return _rewrites(node) and not node.has(Trait.DECAYS) and not node.has(Trait.IGNORES_SCALE)
 
 
@@ -92,7 +92,7 @@ _DOUBTFUL: tuple[tuple[Test, Test, str], ...] = (
 def doubled_momentum(
     chain: Chain, settle: Callable[[Node], Node] = lambda node: node
 ) -> Iterator[tuple[Node, str]]:
-    """Each node with a strong momentum inside one that averages in a momentum's place.
+    """Each node with a momentum above 0.5 inside a schedule-free one, which has its own.
 
     `settle` gives a node the settings of a parameter group.
     """
@@ -128,10 +128,13 @@ def _overshooting(chain: Chain) -> Iterator[Node]:
 
 
 class Linter:
+    """Reports errors and warnings about a chain. `place` says where a node was written."""
+
     def __init__(self, place: Callable[[Node], Given], findings: Findings) -> None:
         self._place, self._findings = place, findings
 
     def check_whole(self, chain: Chain) -> None:
+        """Checks a config's whole chain: the order of its nodes, `lr`, and its constraints."""
         self.check(chain)
         for node, message in [*misplaced(chain)] or unhonoured(chain):
             self._findings.refuse(self._place(node), message)

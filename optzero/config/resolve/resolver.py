@@ -12,12 +12,12 @@ from optzero.config.document import Document, Findings, Given
 from optzero.config.load.presets import preset
 from optzero.config.resolve import export
 from optzero.config.resolve.chains import ChainBuilder
-from optzero.config.resolve.claims import conflict, strongest
 from optzero.config.resolve.groups import GroupReader
 from optzero.config.resolve.labels import Entry, canonical, fields_in, read_table
 from optzero.config.resolve.lint import Linter
 from optzero.config.resolve.lr_like import with_lr_like
 from optzero.config.resolve.options import Options, Words, check_keys, read_values
+from optzero.config.resolve.precedence import conflict, strongest
 from optzero.config.resolve.routes import needs_lr, with_lr
 from optzero.config.resolve.schedules import check_schedules, read_schedules
 from optzero.config.resolve.words import check_taken, takers
@@ -157,7 +157,7 @@ def _lr(
     options: dict[str, Given], builder: ChainBuilder, table: dict[str, Entry], findings: Findings
 ) -> dict[str, Given]:
     """`lr`, from the top level or from LR's own field."""
-    written = list(builder.lr_claims)
+    written = list(builder.lr_values)
     for name, entry in table.items():
         if entry.node and _is_implied(entry) and name not in builder.used:
             fields = (fields_in(entry.node, body, findings) for body in entry.bodies)

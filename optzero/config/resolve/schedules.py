@@ -18,7 +18,7 @@ Total = int | str | None
 
 
 def read_schedules(table: Given | None, chain: Chain, findings: Findings) -> dict[str, Given]:
-    """Each entry by what it moves, holding its `Curve`, or None if it is switched off."""
+    """Each schedule by its target, such as `lr` or `Adam.beta2`. Its value is a `Curve` or None."""
     found = {}
     for key, given in _entries(table, chain, findings):
         if given.value is None:
@@ -39,7 +39,10 @@ def check_schedules(
     findings: Findings,
     settled: Mapping[int, Node] = {},
 ) -> None:
-    """Checks every value that they will give. `settled` has a group's version of a node, by id."""
+    """Reports each schedule that would ever give `lr` or a field an invalid value.
+
+    For a group, `settled` maps the id of a node to its copy with the group's settings.
+    """
     schedules = {key: given.value for key, given in entries.items()}
     waiting = [key for key, curve in schedules.items() if curve and curve.needs_total]
     for key in waiting if total is None else ():

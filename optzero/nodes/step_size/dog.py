@@ -19,15 +19,16 @@ from optzero.authoring import (
 
 @register
 class DoG(Pointwise):
-    """`u` times the furthest that the parameters have been from their start, over `sqrt(Σ ‖u‖²)`.
+    """Distance over gradients (Ivgi et al., 2023): SGD that finds its own step size.
 
-    Distance over gradients (Ivgi et al., 2023). Leave `lr` at 1.
+    The step is `u * r / sqrt(Σ ‖u‖²)`, where `r` is the furthest that the parameters have been from
+    their start, and the sum is over all steps so far. Leave `lr` at 1.
 
     - Ivgi et al., 2023: <https://arxiv.org/abs/2302.12022>
     """
 
     first_distance: Annotated[float, SearchRange(1e-6, 1e-2, log=True)] = Field(
-        1e-4, gt=0, description="The least distance, over `1 + ‖p0‖`."
+        1e-4, gt=0, description="The first `r`, as a share of `1 + ‖p0‖`."
     )
     eps: Positive = Field(1e-8, description="Added to the sum of squares.")
     words = {"eps": "eps"}

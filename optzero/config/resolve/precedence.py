@@ -1,4 +1,8 @@
-"""Settles a value that is given in several places, so that no setting is silently ignored."""
+"""Decides between the values of a field that is set in several places.
+
+A value of higher rank wins, as a user's does over a preset's. Values of equal rank must agree, so
+that no setting is silently ignored.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,25 +12,26 @@ from optzero.core.node import Node, child_fields
 from optzero.core.registry import registry
 
 
-def strongest(claims: Sequence[Given]) -> list[Given]:
-    """The claims that no other outranks. They must agree."""
-    top = max(claim.rank for claim in claims)
-    return [claim for claim in claims if claim.rank == top]
+def strongest(candidates: Sequence[Given]) -> list[Given]:
+    """Those of a field's values that have the highest rank."""
+    top = max(given.rank for given in candidates)
+    return [given for given in candidates if given.rank == top]
 
 
 def conflict(what: str, first: Given, second: Given, findings: Findings, note: str = "") -> None:
+    """Reports two values of equal rank that differ, with the overrides that remove either."""
     remedy = f"Remove one{overrides_removing(first, second)}."
     values = f"{shown(second.value)} here and {shown(first.value)} at {first}"
     findings.refuse(second, f"{what} is {values}. {remedy}{note}")
 
 
 def construct(
-    node: type[Node], claims: Mapping[str, Sequence[Given]], place: Given, findings: Findings
+    node: type[Node], candidates: Mapping[str, Sequence[Given]], place: Given, findings: Findings
 ) -> Node | None:
-    """The node with the fields claimed, or None if one of them is refused."""
-    chosen = {name: rivals[0] for name, rivals in claims.items()}
+    """Builds a node from the highest-ranking values of each field. None if one is invalid."""
+    chosen = {name: rivals[0] for name, rivals in candidates.items()}
     built = validated(node, node, chosen, place, findings)
-    for name, (first, *others) in claims.items():
+    for name, (first, *others) in candidates.items():
         for other in others:
             if other.value == first.value and type(other.value) is type(first.value):
                 continue
@@ -59,6 +64,7 @@ def validated(
 
 
 def _note(node: type[Node], name: str, given: Given) -> str:
+    """A hint to add to the error of a field, from where and how its value was written."""
     if name == "_target_":
         return " Only Hydra instantiates a _target_. Name the node with `type`."
     if name in node.model_fields:
