@@ -32,6 +32,15 @@ class LayerDecay(Settings):
     )
 
 
+class Host(Settings):
+    """What `optzero/keep` records of the optimizer that a preset has replaced."""
+
+    note: str = Field(description="For the log: what it was, and what lr means now.")
+    lr: float | None = Field(
+        None, gt=0, description="Its rate, if lr is another. A scheduler then gives only the shape."
+    )
+
+
 @dataclass(frozen=True)
 class Blueprint:
     """In `chain` every node has its label and its final fields, and every route has its LR."""
@@ -49,6 +58,7 @@ class Blueprint:
     schedules: Schedules = field(default_factory=dict)
     total_steps: int | Literal["auto"] | None = None
     on_load: Literal["checkpoint", "config"] = "checkpoint"
+    host: Host | None = field(default=None, compare=False)
 
     def scheduled(self) -> list[str]:
         """All that has a schedule, at the top level or in some group."""

@@ -69,7 +69,7 @@ def doubts(groups: Iterable[Mapping[str, Any]], blueprint: Blueprint) -> Iterato
     fields = {field: label(node) for _, node in walk(chain) for field in type(node).model_fields}
     for group in groups:
         for word in ("betas", "eps", "momentum"):
-            if word not in taken and group.get(word):
+            if word not in taken and group.get(word) and "max_momentum" not in group:
                 yield f"A parameter group sets {word}, but no node of the chain takes it."
         for key in sorted(group.keys() & fields.keys() - {"lr", *WORDS, *FLAGS}):
             setting = {fields[key]: {key: group[key]}}
@@ -117,7 +117,10 @@ def settings_of(group: Mapping[str, Any], blueprint: Blueprint) -> GroupSettings
 
 
 def defaults_of(blueprint: Blueprint) -> dict[str, Any]:
-    return {"lr": blueprint.lr, **agreed_words(blueprint.chain)}
+    words = agreed_words(blueprint.chain)
+    if blueprint.host and not {"betas", "momentum"} & taken_words(blueprint.chain):
+        words["momentum"] = 0.0  # The replaced optimizer's OneCycleLR insists on one to cycle.
+    return {"lr": blueprint.lr, **words}
 
 
 def divided(

@@ -6,7 +6,6 @@ from typing import Any
 from optzero.config.plain import plain
 from optzero.core.blueprint import Blueprint
 from optzero.core.functions import function_name
-from optzero.core.kinds import Container
 from optzero.core.node import (
     WORDS,
     Chain,
@@ -16,8 +15,6 @@ from optzero.core.node import (
     child_fields,
     children,
     label,
-    walk,
-    word_value,
 )
 from optzero.core.selector import ParamInfo
 from optzero.engine.engine import Engine
@@ -55,7 +52,8 @@ def explain(
                     yield f"{indent}  {place}:{note}{'' if child else ' (passed on unchanged)'}"
                     yield from tree(child, f"{path}.", f"{indent}    ")
 
-    lines = ["chain:", *tree(blueprint.chain, "", "  "), "groups:"]
+    lines = [blueprint.host.note] if blueprint.host else []
+    lines += ["chain:", *tree(blueprint.chain, "", "  "), "groups:"]
     for index, group in enumerate(groups):
         values = {word: group[word] for word in ("lr", *WORDS) if word in group}
         for name, fields in overrides_of(group).items():
@@ -78,39 +76,6 @@ def explain(
     return "\n".join(lines)
 
 
-def summary(
-    blueprint: Blueprint, infos: Sequence[ParamInfo], groups: Sequence[Mapping[str, Any]]
-) -> str:
-    """One line: the chain, how many tensors take each route, and each group's rate and decay."""
-
-    def entry(node: Node, reaching: Sequence[ParamInfo]) -> str:
-        parts = []
-        for place, _, child in children(node):
-            if isinstance(node, Container) and node.divides_parameters():
-                taken = [info for info in reaching if node.routes(place, info)]
-                parts.append(f"{_tensors(len(taken))}: {line(child, taken)}")
-            elif child:
-                parts.append(line(child, reaching))
-        return label(node) + (f"({'; '.join(parts)})" if parts else "")
-
-    def line(chain: Chain, reaching: Sequence[ParamInfo]) -> str:
-        return f"[{', '.join(entry(node, reaching) for node in chain)}]"
-
-    def values(word: str) -> str:
-        found = [f"{float(group[word]):g}" for group in groups if group.get(word) is not None]
-        if not found:  # No node takes the word, or those that do have values of their own.
-            takers = [node for _, node in walk(blueprint.chain) if word in node.words]
-            found = [f"{word_value(node, word):g}" for node in takers] or ["0"]
-        return f"{word}={'/'.join(dict.fromkeys(found))}"
-
-    chain = line(blueprint.chain, infos)
-    notes = [values("lr"), values("weight_decay")]
-    notes += [f"lr_scale={blueprint.lr_scale:g}"] * (blueprint.lr_scale != 1)
-    notes += [f"layer_decay={blueprint.layer_decay.factor:g}"] if blueprint.layer_decay else []
-    notes += [f"schedules on {' and '.join(keys)}"] if (keys := blueprint.scheduled()) else []
-    return f"{chain} on {_tensors(len(infos))}, {', '.join(notes)}"
-
-
 def _plots(
     settings: GroupSettings, group: Mapping[str, Any], chain: Chain, total: int | None
 ) -> Iterator[str]:
@@ -122,10 +87,6 @@ def _plots(
         low, high = min(values), max(values)
         bars = "".join(_BARS[round(7 * (v - low) / (high - low or 1))] for v in values)
         yield f"{name}: {values[0]:.3g} {bars} {values[-1]:.3g} at step {steps[-1]}"
-
-
-def _tensors(count: int) -> str:
-    return f"{count} tensor{'s' * (count != 1)}"
 
 
 def _call(node: Node) -> str:

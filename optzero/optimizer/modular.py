@@ -1,6 +1,5 @@
 """The two public objects, each of which makes the other: a config, and its optimizer."""
 
-import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +8,6 @@ from typing import Any, Union
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from optzero.checkpoint.header import Progress
 from optzero.checkpoint.loading import copied, load
@@ -27,17 +25,17 @@ from optzero.engine.engine import Engine
 from optzero.engine.monitor import Monitor
 from optzero.engine.node_view import NodeView
 from optzero.engine.torch_compat import load_hooks, never_traced, step_is_watched
+from optzero.hosts.keep import translated
 from optzero.hosts.meeting import meet
 from optzero.hosts.wrappers import partition_of
 from optzero.model.groups import defaults_of, divided, warn_of_idle_rules
 from optzero.model.params import read_params
 from optzero.optimizer.binding import Binding
 from optzero.optimizer.closures import first_closure
-from optzero.optimizer.explain import explain, summary
+from optzero.optimizer.explain import explain
+from optzero.optimizer.log_line import log_build
 from optzero.optimizer.roster import Roster
 from optzero.optimizer.step import take_step
-
-log = logging.getLogger("optzero")
 
 UNSET = "unset"
 """The default of an argument that None would not leave alone: None clears a preset's value.
@@ -61,11 +59,11 @@ class Spec:
 
     def __init__(self, /, **config: Any) -> None:
         try:
-            resolved = resolve(sources.from_keywords(config))
+            resolved = resolve(translated(sources.from_keywords(config)))
         except ConfigError:
             resolved = None
         # The same faults again, with the paths that an override in the host's config needs.
-        self._adopt(resolved or resolve(sources.placed_in_host(config)))
+        self._adopt(resolved or resolve(translated(sources.placed_in_host(config))))
 
     @classmethod
     def load(cls, /, source: Source = None, *, key: str | None = None, **overrides: Any) -> "Spec":
@@ -76,7 +74,7 @@ class Spec:
         """
         if isinstance(source, Spec):
             return source._with(overrides)
-        return cls.__new__(cls)._adopt(resolve(sources.load(source, key, overrides)))
+        return cls.__new__(cls)._adopt(resolve(translated(sources.load(source, key, overrides))))
 
     def __call__(
         self,
@@ -206,10 +204,7 @@ class Modular(torch.optim.Optimizer):
     def _start(self) -> None:
         binding = self._binding
         binding.rebind()
-        if log.isEnabledFor(logging.INFO):
-            infos = binding.roster.infos
-            used = [infos[p] for p in binding.params() if p in binding.live or is_lazy(p)]
-            log.info(summary(binding.blueprint, used, self.param_groups))
+        log_build(binding)
         meet(binding.optimizer)
 
     def step(self, closure: Callable[..., Any] | None = None) -> Any:

@@ -1,56 +1,184 @@
-"""`optzero/keep` changes the method and leaves the host's settings, in hosts of every shape."""
+"""`optzero/keep` changes the method and keeps what the host's settings meant, in any host."""
 
+import functools
 import logging
+import pickle
 import re
 import shlex
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import hydra
 import pytest
+import torch
+import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.utils import get_class, instantiate
+from omegaconf import OmegaConf
+from torch.optim import lr_scheduler
 
 import optzero
-from optzero.config.resolve.routes import needs_lr
 from optzero.core.node import WORDS, Trait, any_has, walk, word_value
+from optzero.hosts.keep import kept
+from tests.config.test_torch_optim import CASES, assert_takes_torchs_steps, moved, weights
 from tests.hosts.apps.regression import BASE, network
 
-MANUAL = (Path(__file__).parents[2] / "docs/hydra.md").read_text(encoding="utf-8")
-HOST = """
-training: {lr: 2e-4}
-train:
-  optimizer:
-    _target_: apex.optimizers.FusedAdam
-    _partial_: true
-    lr: ${training.lr}
-    weight_decay: 0.07
-    betas: [0.85, 0.98]
-    eps: 1e-7
-    momentum: 0.8
-"""
+pytestmark = pytest.mark.filterwarnings("error::optzero.ChainWarning")
+
+HOST = {
+    "_target_": "apex.optimizers.FusedAdam",
+    "lr": "${training.lr}",
+    "weight_decay": 0.07,
+    "betas": [0.85, 0.98],
+    "eps": 1e-7,
+}
+ADAMW = {"_target_": "torch.optim.AdamW", "lr": 2e-4}
+PRODIGY = {"_target_": "prodigyopt.Prodigy", "lr": 1.0}
+SIZE_THEMSELVES = [
+    name for name in optzero.presets if optzero.Spec(preset=name).keywords["lr"] == 1
+]
 
 
-def composed(*overrides, text=HOST):
+def composed(*overrides, text):
     Path("app.yaml").write_text(text)
     with hydra.initialize_config_dir(str(Path.cwd()), **BASE):
         return hydra.compose("app", list(overrides))
 
 
-def built(*overrides, **options):
-    model = network()
-    return instantiate(composed(*overrides, **options).train.optimizer)(model.parameters())
+def app(host):
+    return yaml.safe_dump({"training": {"lr": 2e-4}, "opt": {"_partial_": True, **host}})
 
 
-@pytest.mark.filterwarnings("ignore:.*no node in the chain takes")
-@pytest.mark.slow
+def factory(host, preset, *overrides):
+    return instantiate(composed(f"+optzero/keep@opt={preset}", *overrides, text=app(host)).opt)
+
+
+def spec(host, preset, *overrides):
+    return factory(host, preset, *overrides)(network()).spec
+
+
+@pytest.mark.parametrize(("name", "settings"), CASES)
+def test_the_preset_of_the_same_method_takes_torchs_steps(name, settings):
+    preset = "sparse_adam" if name == "SparseAdam" else name.lower()
+    make = factory({"_target_": f"torch.optim.{name}", **settings}, preset)
+    assert_takes_torchs_steps(make, name, settings)
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "RMSprop", "Rprop", "Adafactor", "Muon", "ASGD"])
+@pytest.mark.parametrize("same", [True, False])
+def test_settings_at_their_defaults_change_nothing_and_raise_no_warning(name, same):
+    host = {"_target_": f"torch.optim.{name}"}
+    defaults = getattr(torch.optim, name)([weights()]).defaults
+    defaults.pop("decoupled_weight_decay", None)
+    preset = name.lower() if same and name != "ASGD" else "lion"
+    written = optzero.Spec(**kept(host | yaml.safe_load(yaml.safe_dump(defaults)), preset))
+    assert written == optzero.Spec(**kept(host, preset))
+
+
 @pytest.mark.parametrize("preset", optzero.presets)
-def test_every_preset_takes_what_it_can_use(preset):
+def test_every_preset_takes_the_rate_or_finds_its_own(preset):
+    made = optzero.Spec(**kept(HOST | {"lr": 5e-4}, preset))
+    if preset in ("adamw", "adamw_8bit"):
+        expected = {"lr": 5e-4, "betas": (0.85, 0.98), "eps": 1e-7}
+    elif preset in SIZE_THEMSELVES:
+        expected = {}
+    else:
+        expected = {"lr": 5e-4, "lr_like": {"preset": "adamw", "betas": [0.85, 0.98], "eps": 1e-7}}
+    assert made == optzero.Spec(preset=preset, weight_decay=0.07, **expected)
+    assert optzero.Spec.load(made.to_dict()) == made
+
+
+@pytest.mark.parametrize(
+    ("host", "preset", "expected"),
+    [
+        ({"_target_": "torch.optim.Adam"}, "soap", {"lr": 1e-3, "lr_like": "adam"}),
+        (ADAMW, "muon", {"lr": 2e-4, "lr_like": "adamw", "weight_decay": 0.01}),
+        (
+            {"_target_": "torch.optim.SGD", "lr": 0.1, "momentum": 0.9, "nesterov": True},
+            "soap",
+            {"lr": 0.1, "lr_like": {"chain": ["NAG"], "momentum": 0.9, "lr": 1}},
+        ),
+        (
+            {"_target_": "bitsandbytes.optim.PagedAdamW8bit", "lr": 1e-5},
+            "soap",
+            {"lr": 1e-5, "lr_like": "adamw", "weight_decay": 0.01},
+        ),
+        (
+            {"_target_": "lion_pytorch.Lion", "lr": 1e-4, "betas": [0.95, 0.98]},
+            "soap",
+            {"lr": 1e-4, "lr_like": {"preset": "lion", "betas": [0.95, 0.98]}},
+        ),
+        ({"_target_": "timm.optim.SGDW", "lr": 0.1}, "soap", {"lr": 0.1, "lr_like": "sgd"}),
+        (
+            {"_target_": "my.Own", "lr": 1e-4},
+            "soap",
+            {"lr": 1e-4, "lr_like": "adamw", "weight_decay": 0.01},
+        ),
+        (PRODIGY, "soap", {"lr": 3e-3}),
+        (PRODIGY | {"d_coef": 2}, "prodigy", {"nodes": {"Prodigy": {"d_coef": 2}}}),
+        ({"_target_": "transformers.Adafactor", "lr": None}, "adamw", {"lr": 1e-3}),
+        ({"_target_": "torch.optim.LBFGS", "lr": 1.0, "max_iter": 5}, "adamw", {"lr": 1e-3}),
+        (ADAMW, "dog", {"lr": 1}),
+        (ADAMW | {"betas": [0.5, 0.9]}, "adamw", {"lr": 2e-4, "betas": [0.5, 0.9], "wd": 0.01}),
+        (
+            {"_target_": "optzero.Optimizer", "preset": "lion", "lr": 1e-4},
+            "soap",
+            {"lr": 1e-4, "lr_like": "lion"},
+        ),
+    ],
+)
+def test_what_runs_in_the_place_of_each_host(host, preset, expected):
+    expected = {"weight_decay": expected.pop("wd", 0), **expected}
+    assert spec(host, preset) == optzero.Spec(preset=preset, **expected)
+
+
+def test_a_sign_takes_the_size_of_the_hosts_steps():
+    host = {"_target_": "torch.optim.SGD", "lr": 0.03}
+    ours = factory(host, "lion")([weights().requires_grad_()])
+    torchs = torch.optim.SGD([weights().requires_grad_()], lr=0.03)
+    step, theirs = moved(ours, [0]), moved(torchs, [0])
+    torch.testing.assert_close(step, theirs.sign() * theirs.square().mean().sqrt())
+
+
+LIKE = {"preset": "adamw", "betas": [0.85, 0.98], "eps": 1e-7}
+
+
+@pytest.mark.parametrize(
+    ("preset", "override", "expected"),
+    [
+        ("soap", "training.lr=0.5", {"lr": 0.5}),
+        ("soap", "opt.lr=0.5", {"lr": 0.5}),
+        ("soap", "opt.betas=[0.5,0.6]", {"betas": [0.5, 0.6]}),
+        ("soap", "~opt.betas", {"lr_like": {"preset": "adamw", "eps": 1e-7}}),
+        ("muon", "++opt.momentum=0.5", {"momentum": 0.5}),
+        ("soap", "++opt.nodes.SOAP.beta1=0.5", {"nodes": {"SOAP": {"beta1": 0.5}}}),
+        ("soap", "++opt.lr_like=lion", {"lr_like": "lion"}),
+        ("soap", "++opt.lr_scale=2", {"lr_scale": 2}),
+        ("soap_muon", "opt.nodes.RMSprop.beta=0.5", {"nodes": {"RMSprop": {"beta": 0.5}}}),
+        ("prodigy", "opt.lr=0.5", {"lr": 0.5, "lr_like": None}),
+        ("prodigy", "opt.lr=3e-4", {"lr": 1, "lr_like": None}),
+    ],
+)
+def test_overrides_reach_the_preset(preset, override, expected):
+    expected = {"lr": 2e-4, "weight_decay": 0.07, "lr_like": LIKE, **expected}
+    assert spec(HOST, preset, override) == optzero.Spec(preset=preset, **expected)
+
+
+def test_overrides_beat_the_settings_of_the_same_method():
+    host = {"_target_": "torch.optim.RMSprop", "alpha": 0.5, "centered": True}
+    made = spec(host, "rmsprop", "++opt.nodes.RMSprop.beta=0.7", "++opt.prepend=[SkipNonFinite]")
+    nodes = {"RMSprop": {"beta": 0.7, "centered": True}}
+    assert made == optzero.Spec(preset="rmsprop", nodes=nodes, prepend=["SkipNonFinite"])
+
+
+@pytest.mark.parametrize("preset", optzero.presets)
+def test_without_lr_like_every_number_goes_to_the_preset_as_written(preset):
+    warnings.filterwarnings("ignore", ".*no node in the chain takes")
     own = optzero.Spec(preset=preset)._blueprint
-    optimizer = built(f"+optzero/keep@train.optimizer={preset}", "training.lr=5e-4")
-    sizes_itself = not needs_lr(own.chain) or preset in ("adadelta", "adam_then_lbfgs")
-    assert optimizer.param_groups[0]["lr"] == (1 if sizes_itself else 5e-4)
-    chain = optimizer.spec._blueprint.chain
+    made = optzero.Spec(**kept(HOST | {"lr": 5e-4, "momentum": 0.8}, preset, lr_like=None))
+    assert made._blueprint.lr == (1 if preset in SIZE_THEMSELVES else 5e-4)
+    chain = made._blueprint.chain
     for (_, node), (_, default) in zip(walk(chain, False), walk(own.chain, False), strict=True):
         assert type(node) is type(default)
         expected = dict(zip(WORDS, [0.07, (0.85, 0.98), 1e-7, 0.8], strict=True))
@@ -59,62 +187,175 @@ def test_every_preset_takes_what_it_can_use(preset):
             first = betas[0] if any_has(chain, Trait.MODES) else 0.85
             expected["betas"] = (first, 0.98, *betas[2:])
         assert {w: word_value(node, w) for w in node.words} == {w: expected[w] for w in node.words}
-    assert optzero.Spec.load(optimizer.spec.to_dict()) == optimizer.spec
+    if preset == "mars":
+        assert chain[0].beta == 0.85
 
 
-@pytest.mark.filterwarnings("error::optzero.ChainWarning")
-@pytest.mark.slow
-@pytest.mark.parametrize("preset", optzero.presets)
-def test_where_the_host_says_nothing_the_preset_holds(preset):
-    text = "train: {optimizer: {_target_: torch.optim.Adam, _partial_: true}}"
-    optimizer = built(f"+optzero/keep@train.optimizer={preset}", text=text)
-    assert optimizer.spec == optzero.Spec(preset=preset)
+@pytest.mark.parametrize(
+    "host",
+    [
+        "{_target_: torch.optim.SGD, _partial_: true, lr: '${..rate}', momentum: 0.9}",
+        "{_target_: torch.optim.SGD, _partial_: true, _convert_: all, lr: 0.1, momentum: '???'}",
+        "{_target_: functools.partial, lr: 0.1, momentum: 0.9,"
+        " _args_: [{_target_: hydra.utils.get_class, path: torch.optim.SGD}]}",
+    ],
+)
+def test_the_composed_config_is_plain_data_that_needs_no_job(host):
+    overrides = ["+optzero/keep@opt=muon", "opt.momentum=0.9"]
+    cfg = composed(*overrides, text=f"rate: 0.1\nopt: {host}")
+    saved = OmegaConf.to_yaml(cfg)
+    assert "note_host" not in saved
+    like = {"preset": "sgd", "momentum": 0.9}
+    expected = optzero.Spec(preset="muon", lr=0.1, weight_decay=0, lr_like=like)
+    make = pickle.loads(pickle.dumps(OmegaConf.create(saved))).opt
+    assert instantiate(make)(network()).spec == expected
+    Path("config.yaml").write_text(saved)
+    assert optzero.Spec.load("config.yaml", key="opt") == expected
+    again = composed("+optzero/keep@opt=muon", text=saved)
+    assert instantiate(again.opt)(network()).spec == expected
 
 
-@pytest.mark.filterwarnings("ignore:.*no node in the chain takes")
-def test_the_correction_of_mars_follows_the_first_beta():
-    assert built("+optzero/keep@train.optimizer=mars").spec._blueprint.chain[0].beta == 0.85
+def test_a_config_group_and_two_optimizers_are_each_known():
+    Path("disc").mkdir()
+    Path("disc/sgd.yaml").write_text("{_target_: torch.optim.SGD, lr: 0.1}")
+    text = "defaults: [{disc: sgd}, _self_]\ngen: {_target_: torch.optim.Adam, lr: 0.01}"
+    cfg = composed("+optzero/keep@gen=soap", "+optzero/keep@disc=soap", text=text)
+    found = [instantiate(cfg[key], network()).spec.keywords["lr_like"] for key in ("gen", "disc")]
+    assert found == ["adam", "sgd"]
 
 
-@pytest.mark.filterwarnings("ignore:.*no node in the chain takes")
-@pytest.mark.parametrize(("group", "shown"), [("optzero", "0.001"), ("optzero/keep", "0.1")])
-def test_the_log_shows_the_rate_in_use(group, shown, caplog):
+def by_hand(optimizer, top):
+    def write(step):
+        optimizer.param_groups[0]["lr"] = top * min((step + 1) / 4, 1, (12 - step) / 4)
+
+    return write
+
+
+def by_torch(make):
+    def start(optimizer, top):
+        scheduler = make(optimizer, top)
+        return lambda step: step and scheduler.step()
+
+    return start
+
+
+SCHEDULERS = {
+    "one cycle": by_torch(lambda o, top: lr_scheduler.OneCycleLR(o, 3 * top, total_steps=10)),
+    "lambda": by_torch(lambda o, top: lr_scheduler.LambdaLR(o, lambda s: min((s + 1) / 4, 1))),
+    "by hand": by_hand,
+}
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+@pytest.mark.parametrize(
+    ("host", "preset", "level"),
+    [(ADAMW, "prodigy", 1), (ADAMW, "dog", 1), (ADAMW, "adadelta", 1), (PRODIGY, "adamw", 1e-3)],
+)
+def test_a_scheduler_gives_the_shape_and_the_preset_the_level(host, preset, level, scheduler):
+    ours = factory(host, preset)([weights().requires_grad_()])
+    torchs = torch.optim.AdamW([weights().requires_grad_()], lr=host["lr"])
+    rates = {ours: [], torchs: []}
+    for optimizer in rates:
+        advance = SCHEDULERS[scheduler](optimizer, host["lr"])
+        for step in range(10):
+            advance(step)
+            moved(optimizer, [step])
+            groups = ours.hyperparameters() if optimizer is ours else torchs.param_groups
+            rates[optimizer].append(groups[0]["lr"])
+    shape = [rate / max(rates[torchs]) for rate in rates[torchs]]
+    assert rates[ours] == pytest.approx([level * share for share in shape])
+
+
+def test_a_group_keeps_its_share_of_the_hosts_rate():
+    groups = [{"params": [weights().requires_grad_()], "lr": 0.1}]
+    groups.append({"params": [weights().requires_grad_()]})
+    optimizer = factory(PRODIGY, "adamw")(groups)
+    moved(optimizer, [0])
+    assert [group["lr"] for group in optimizer.hyperparameters()] == pytest.approx([1e-4, 1e-3])
+
+
+@pytest.mark.parametrize(
+    ("host", "preset", "said"),
+    [
+        (ADAMW, "soap", r"SOAP sized like \[Adam\].* lr=0.0002,.*AdamW\(lr=0.0002\).* for AdamW"),
+        (ADAMW, "adamw", "torch.optim.AdamW.*the same method"),
+        (PRODIGY, "soap", r"lr=0.003,.*Prodigy\(lr=1.0\).*the preset's own"),
+        ({"_target_": "my.Own", "lr": 0.01}, "soap", "my.Own.*takes it for AdamW"),
+    ],
+)
+def test_the_log_and_explain_say_what_the_host_had_and_what_lr_means(host, preset, said, caplog):
     with caplog.at_level(logging.INFO, "optzero"):
-        built(f"+{group}@train.optimizer=adamw", "training.lr=0.1")
-    assert f"lr={shown}," in caplog.messages[-1]
+        optimizer = factory(host, preset)(network())
+    assert re.search(said, caplog.messages[-1])
+    assert caplog.messages[-1].endswith(optimizer.explain().splitlines()[0])
+
+
+def test_a_wrapper_is_refused_with_the_override_that_keeps_it_sharded():
+    host = {
+        "_target_": "torch.distributed.optim.ZeroRedundancyOptimizer",
+        "optimizer_class": {"_target_": "hydra.utils.get_class", "path": "torch.optim.AdamW"},
+        "lr": 2e-4,
+    }
+    text = yaml.safe_dump({"optimizer": {"_partial_": True, **host}})
+    cfg = composed("+optzero/keep@optimizer=soap_muon", text=text)
+    with pytest.raises(optzero.ConfigError, match="wraps another") as caught:
+        instantiate(cfg.optimizer)(network())
+    [remedy] = re.findall(r"'(\+optzero.*?)'", str(caught.value))
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        model = network()
+        sharded = instantiate(composed(remedy, text=text).optimizer)(list(model.parameters()))
+        for param in model.parameters():
+            param.grad = torch.ones_like(param)
+        sharded.step()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert type(sharded).__name__ == "ZeroRedundancyOptimizer"
+    expected = optzero.Spec(preset="soap_muon", lr=2e-4, lr_like="adamw")
+    assert sharded.optim.spec == expected
+
+
+def test_maximize_is_never_dropped():
+    with pytest.raises(optzero.ConfigError, match="maximize"):
+        spec(ADAMW | {"maximize": True}, "soap")
 
 
 LEFT = {"adam_w_mode": True, "ns_steps": 5, "amsgrad": True, "beta3": 0.1, "etas": [1, 2]}
 LEFT |= {"momentum_decay": 0.1, "weight_decouple": True, "lr_decay": 0, "cautious": True}
 
 
-def test_the_old_optimizers_keys_are_dropped_with_one_warning():
+def test_keys_of_no_known_meaning_are_dropped_with_one_warning():
     with pytest.warns(optzero.LintWarning, match=".*".join(LEFT)) as caught:
-        spec = optzero.Spec(preset="adamw", unknown_keys="warn", **LEFT)
-    assert len(caught) == 1 and spec == optzero.Spec(preset="adamw")
+        made = optzero.Spec(preset="adamw", unknown_keys="warn", **LEFT)
+    assert len(caught) == 1 and made == optzero.Spec(preset="adamw")
+    with pytest.warns(optzero.LintWarning, match="max_grad_norm=1"):
+        spec(HOST | {"max_grad_norm": 1}, "soap")
 
 
 @pytest.mark.parametrize(
-    "key", ["weight_decy", "LR", "learning_rate", "beta", "esp", "chian", "node", "maximize"]
+    "key", ["weight_decy", "LR", "learning_rate", "beta", "esp", "chian", "node"]
 )
 def test_a_slip_stays_an_error(key):
     with pytest.raises(optzero.ConfigError, match=f"^{key}: "):
-        optzero.Spec(preset="adamw", unknown_keys="warn", **{key: True})
+        optzero.Spec(**kept(ADAMW, "soap", **{key: True}))
 
 
-@pytest.mark.filterwarnings("ignore:.*no node in the chain takes")
 @pytest.mark.parametrize("convert", ["none", "all"])
 def test_the_override_in_an_error_can_be_pasted(convert):
-    text = f"{HOST}    adam_w_mode: true\n    _convert_: {convert}\n"
-    cfg = composed("+optzero@train.optimizer=adamw", text=text)
+    text = app(HOST | {"adam_w_mode": True, "_convert_": convert})
+    cfg = composed("+optzero@opt=adamw", text=text)
     with pytest.raises(optzero.ConfigError) as caught:
-        instantiate(cfg.train.optimizer)(network())
+        instantiate(cfg.opt)(network())
     [remedy] = re.findall("'(~.*?)'", str(caught.value))
-    assert built("+optzero@train.optimizer=adamw", remedy, text=text).defaults["lr"] == 1e-3
+    cfg = composed("+optzero@opt=adamw", remedy, text=text)
+    assert instantiate(cfg.opt)(network()).defaults["lr"] == 1e-3
 
 
 def manual_overrides(script):
-    return shlex.split(re.search(rf"^python {script} (.*)$", MANUAL, re.MULTILINE)[1])
+    manual = (Path(__file__).parents[2] / "docs/drop-in.md").read_text(encoding="utf-8")
+    return shlex.split(re.search(rf"^python {script} (.*)$", manual, re.MULTILINE)[1])
 
 
 @dataclass
@@ -129,16 +370,20 @@ class Config:
     optimizer: AdamConfig = field(default_factory=AdamConfig)
 
 
+IN_ADAMS_PLACE = functools.partial(
+    optzero.Spec, preset="soap", lr=2e-4, weight_decay=0, lr_like="adam"
+)
+
+
 def test_the_manuals_way_for_a_dataclass():
     ConfigStore.instance().store("structured_host", Config)
     with hydra.initialize(None, **BASE):
         cfg = hydra.compose("structured_host", manual_overrides("structured.py"))
-    optimizer = instantiate(cfg.optimizer, network())
-    assert optimizer.spec == optzero.Spec(preset="soap", lr=2e-4)
+    assert instantiate(cfg.optimizer, network()).spec == IN_ADAMS_PLACE()
 
 
 def test_the_manuals_way_for_a_class_name_and_params():
     text = "optimizer: {class_name: torch.optim.Adam, params: {lr: 2e-4}}"
     cfg = composed(*manual_overrides("by_name.py"), text=text).optimizer
     optimizer = get_class(cfg.class_name)(network().parameters(), **cfg.params)
-    assert optimizer.spec == optzero.Spec(preset="soap", lr=2e-4)
+    assert optimizer.spec == IN_ADAMS_PLACE()

@@ -1,4 +1,4 @@
-"""The commands and the file in docs/hydra.md, tried on the Lightning app's config."""
+"""The commands and the file in docs/drop-in.md, tried on the Lightning app's config."""
 
 import re
 import shlex
@@ -14,7 +14,7 @@ from hydra.utils import instantiate
 import optzero
 from tests.hosts.apps.regression import BASE, CONF, compose, network
 
-MANUAL = (Path(__file__).parents[2] / "docs/hydra.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs/drop-in.md").read_text(encoding="utf-8")
 
 
 def swept(word):
@@ -24,10 +24,7 @@ def swept(word):
     return [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
 
 
-# As the page says, a preset with no use for the host's eps warns of it.
-@pytest.mark.filterwarnings(
-    "error::optzero.ChainWarning", "ignore:.*no node in the chain takes eps"
-)
+@pytest.mark.filterwarnings("error::optzero.ChainWarning")
 @pytest.mark.parametrize("command", re.findall(r"^python train.py (.*)$", MANUAL, re.MULTILINE))
 def test_each_command_makes_a_chain(command):
     words = [word for word in shlex.split(command) if word != "-m"]
@@ -40,7 +37,9 @@ def test_each_command_makes_a_chain(command):
 def test_the_own_chain_as_a_default(tmp_path):
     conf = shutil.copytree(CONF, tmp_path / "conf")
     (conf / "optzero").mkdir()
-    (conf / "optzero/careful.yaml").write_text(re.search(r"```yaml\n(.*?)```", MANUAL, re.S)[1])
+    (conf / "optzero/careful.yaml").write_text(
+        re.search(r"```yaml\n(_target_.*?)```", MANUAL, re.S)[1]
+    )
     default = re.search(r"`(- optzero@.*?)`", MANUAL)[1]
     (conf / "app.yaml").write_text(f"defaults:\n- inline\n- _self_\n{default}\n")
     with hydra.initialize_config_dir(str(conf), **BASE):

@@ -9,6 +9,7 @@ import torch
 from pydantic import BeforeValidator, Field, field_validator
 
 from optzero.config.document import Findings, Given, dotted, overrides_removing
+from optzero.core.blueprint import Host
 from optzero.core.errors import ConfigError, shown, suggest
 from optzero.core.registry import registry
 from optzero.core.validation import Settings
@@ -32,8 +33,8 @@ IGNORED_IF_FALSE = {
     "differentiable": "A step cannot be differentiated.",
 }
 FROM_THE_HOST = (
-    "Give the run's length as total_steps; or write `total_steps: auto`, and add the callback "
-    "optzero.lightning.FollowTrainer or set optimizer.total_steps."
+    "Give the run's length as total_steps, or write `total_steps: auto`, which Lightning and the "
+    "Trainer of transformers supply."
 )
 _OTHER_NAMES = {"learning_rate": "lr", "wd": "weight_decay"}
 
@@ -78,10 +79,13 @@ class Options(Scaled):
         None, description="Whether to compile the pointwise passes. By default, by model size."
     )
     state_dtype: DType | None = Field(
-        None, description="Type of the state. By default the parameter's, but at least float32."
+        None,
+        description="Type of the state. By default the parameter's, but at least float32. Shorter "
+        "types are rounded stochastically, and float16 is stored as bfloat16.",
     )
     rounding: Literal["compensated", "stochastic"] | None = Field(
-        None, description="For 16-bit weights and state. By default compensated, but not with int8."
+        None,
+        description="How 16-bit weights keep small steps. By default compensated, unless int8.",
     )
     buckets: bool | None = Field(
         None, description="Whether small tensors are copied together, or read where they are."
@@ -95,6 +99,7 @@ class Options(Scaled):
     on_load: Literal["checkpoint", "config"] | None = Field(
         None, description="Whose settings hold after a load. By default the checkpoint's."
     )
+    host: Host | None = Field(None, description="Written by optzero/keep: what it has replaced.")
 
     @field_validator("total_steps", mode="before")
     @classmethod

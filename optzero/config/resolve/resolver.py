@@ -1,7 +1,7 @@
 """From a config's documents to its blueprint, or to everything that is wrong with it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
@@ -34,6 +34,8 @@ class Resolved:
     blueprint: Blueprint
     keywords: dict[str, Any]
     warnings: tuple[Fault, ...]
+    written: frozenset[str] = field(default=frozenset(), compare=False)
+    """The top-level keys that the caller's documents gave, and not a preset."""
 
 
 def resolve(*documents: Document) -> Resolved:
@@ -83,7 +85,7 @@ def resolve(*documents: Document) -> Resolved:
     groups = reader.read(keys.get("groups"))
     layer_decay = _layer_decay(_merged(layers, "layer_decay"), findings)
     findings.raise_faults()
-    plain_options = ("seed", "compile", "buckets", "lr_scale", "total_steps", "on_load")
+    plain_options = ("seed", "compile", "buckets", "lr_scale", "total_steps", "on_load", "host")
     eight_bit = values.get("state_dtype") == "int8"
     blueprint = Blueprint(
         finished,
@@ -96,7 +98,9 @@ def resolve(*documents: Document) -> Resolved:
         **{name: values[name] for name in plain_options if name in values},
     )
     warnings = tuple(dict.fromkeys(findings.warnings))
-    return Resolved(blueprint, export.keywords(values, chain, blueprint), warnings)
+    sources = {key: given.document for key, given in (keys | options).items()}
+    written = frozenset(key for key in sources if any(sources[key] is own for own in documents))
+    return Resolved(blueprint, export.keywords(values, chain, blueprint), warnings, written)
 
 
 def _merged(layers: Sequence[Given], key: str) -> Given | None:

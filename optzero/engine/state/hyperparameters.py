@@ -21,6 +21,9 @@ from optzero.core.schedule import (
 Overrides = Mapping[str, Mapping[str, Any]]
 """A group's own settings: by label, then by field."""
 
+LR_FACTOR = "lr_factor"
+"""A group's key that multiplies its `lr`. Unlike a scale, it may change at any step."""
+
 FLAGS = ("amsgrad", "maximize", "capturable", "differentiable")
 _READ = (*WORDS, *FLAGS)
 
@@ -159,7 +162,8 @@ class Hyperparameters:
     def read(self, param_groups: Sequence[Mapping[str, Any]]) -> None:
         """Takes in `param_groups`. If they are invalid, raises before anything has moved."""
         self.rates = [
-            _lr_of(group, index) * self._factors[index] for index, group in enumerate(param_groups)
+            _lr_of(group, index) * self._factors[index] * group.get(LR_FACTOR, 1.0)
+            for index, group in enumerate(param_groups)
         ]
         for site, groups in self._sharing_lr:
             self.lr(site, groups)

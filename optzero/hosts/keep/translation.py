@@ -1,0 +1,195 @@
+"""Turns a config that `optzero/keep` has composed into an ordinary one.
+
+Its top-level keys are the app's, the preset's and the user's overrides, all merged. `replaces`
+has the app's `_target_`, and its `lr`, `betas`, `eps` and `momentum` from before any override.
+A value that differs from those was written for the preset.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from optzero.config import torch_optim
+from optzero.config.document import Document
+from optzero.config.load.presets import preset, preset_names
+from optzero.config.resolve.options import IGNORED, STRUCTURE, Options
+from optzero.config.resolve.resolver import resolve
+from optzero.core.errors import shown
+from optzero.core.node import WORDS, label, walk
+from optzero.hosts.keep.replaced import Replaced
+
+Config = dict[str, Any]
+
+CARRIED_OVER: tuple[str, ...] = ()
+"""Which of the app's `betas`, `eps` and `momentum` reach a preset of another method."""
+
+_NOTED = ("lr", "betas", "eps", "momentum")
+_OURS = {*Options.model_fields, *STRUCTURE, *IGNORED} - {"lr", *WORDS}
+_ADAMS = ("adam", "adamw")
+_WRAPPED = ("optimizer_class", "base_optimizer", "optimizer")
+_LEAST_FACTOR = 0.01
+"""A preset that finds its own step size stalls at an `lr` below this: it was meant for the app."""
+
+
+def translated(document: Document) -> Document:
+    """The same document without `replaces`, and with what follows from it."""
+    if "replaces" not in document.data:
+        return document
+    config = dict(document.data)
+    had = config.pop("replaces")
+    if had is None or config.get("preset") is None:
+        return replace(document, data=config)
+    if isinstance(had, str):  # Written by hand, so every value is the app's.
+        had = {"target": had} | {key: config[key] for key in _NOTED if key in config}
+        config.setdefault("unknown_keys", "warn")
+    if not isinstance(had, dict):
+        expected = f"expected a class such as torch.optim.AdamW, not {shown(had)}."
+        raise document.error((*document.root, "replaces"), expected)
+    _refuse_wrapper(document, had.get("target"))
+    if config["preset"] in preset_names():  # Otherwise the resolver lists the presets.
+        config = _translate(config, had)
+    return replace(document, data=config)
+
+
+def kept(host: Mapping[str, Any], name: str, **overrides: Any) -> Config:
+    """The config that `+optzero/keep@KEY=name` makes of the optimizer's config `host`.
+
+    `overrides` are top-level keys, as `++KEY.lr=0.01` sets one.
+
+    >>> kept({"_target_": "torch.optim.Adam", "lr": 3e-4}, "soap")["lr_like"]
+    'adam'
+    """
+    keys = (*_NOTED, "preset", "chain", "nodes")
+    had = {"target": host.get("_target_")} | {key: host[key] for key in keys if key in host}
+    own = {key: value for key, value in host.items() if key not in (*IGNORED, "chain", "nodes")}
+    config = {"replaces": had} | own | {"preset": name, "unknown_keys": "warn"} | overrides
+    return dict(translated(Document(config)).data)
+
+
+def _translate(config: Config, had: Config) -> Config:
+    name = config["preset"]
+    written = {key: value for key, value in config.items() if key not in _OURS}
+    overridden = {key for key in _NOTED if key in config and config[key] != had.get(key, ...)}
+    own_chain = {key: had[key] for key in ("preset", "chain", "nodes") if key in had}
+    host = Replaced(had.get("target"), written | own_chain)
+    if "lr_like" in config and config["lr_like"] is None:
+        made, meaning = _as_written(config, overridden), "lr_like is null, so lr is the preset's"
+    elif host.preset == name or (name in ("adamw", "adamw_8bit") and host.name in _ADAMS):
+        made, meaning = _same_method(config, host), "it is the same method, with those settings"
+    else:
+        # The app's betas go on sizing the steps, whatever the user gives the preset.
+        before = {key: had[key] for key in overridden & had.keys() - {"lr"}}
+        rest = {k: v for k, v in host.written.items() if k not in overridden or k == "lr"}
+        host = Replaced(host.target, rest | before)
+        return _other_method(config, host, overridden, had.get("lr"))
+    return made | {"host": {"note": f"It replaces {host}: {meaning}."}}
+
+
+def _as_written(config: Config, overridden: set[str]) -> Config:
+    """Every number goes to the preset as it is, unless it would stall one that sizes its steps."""
+    if _sizes_itself(config) and "lr" not in overridden:
+        config = config | {"lr": 1.0}
+    return _fitted_to_betas(config)
+
+
+def _same_method(config: Config, host: Replaced) -> Config:
+    """The preset with each of the app's settings, under what the user has changed in it."""
+    name, base = config["preset"], preset(config["preset"]).data
+    if host.in_torch:
+        kind = "AdamW" if name.startswith("adamw") else host.in_torch
+        given = {k: v for k, v in host.settings.items() if k in torch_optim.defaults(kind)}
+        made, used = torch_optim.config(kind, given), host.understood
+    else:
+        made = {word: host.settings[word] for word in ("lr", *WORDS) if word in host.settings}
+        made["nodes"], used = {}, {"lr", *WORDS}
+        for _, node in walk(resolve(preset(name)).blueprint.chain):
+            for key in host.written.keys() & type(node).model_fields.keys() - used:
+                made["nodes"].setdefault(label(node), {})[key] = host.written[key]
+                used.add(key)
+        used |= {key for key, value in host.written.items() if value is None}
+    rest = {key: value for key, value in config.items() if key not in used}
+    return _merged(made, _changes(rest, base))
+
+
+def _other_method(config: Config, host: Replaced, overridden: set[str], hosts_lr: Any) -> Config:
+    base = preset(config["preset"]).data
+    # A loss that is maximised must be refused, and not dropped.
+    dropped = host.understood - overridden - {*CARRIED_OVER, "weight_decay", "maximize"}
+    made = {key: value for key, value in config.items() if key not in dropped}
+    level = {}
+    if host.rate is not None and not _sizes_itself(config):
+        called, reference = host.reference
+        made = {"lr_like": reference} | made | {"lr": host.rate}
+        meaning = f"lr is a rate for {called}, and each tensor steps as far as it would under that"
+        if "lr_like" in config:
+            meaning = "lr is a rate for the optimizer that lr_like names"
+        elif not host.is_known or called == "AdamW" != host.in_torch:
+            meaning = f"optzero takes it for AdamW, so {meaning}"
+    elif "lr" in overridden and _suits(config):
+        meaning = "lr is the one that you gave, for the preset"
+    else:
+        made["lr"] = base["lr"]
+        lr = host.settings.get("lr", hosts_lr)
+        level = {"lr": lr if isinstance(lr, int | float) and lr > 0 else base["lr"]}
+        meaning = "lr is the preset's own, and a scheduler gives only its shape"
+    # As a penalty on the loss, AdamW's default would be many times too strong.
+    is_penalty = "lr_like" not in made and base["chain"][0] in ("WeightDecay", "L2Penalty")
+    if made.get("weight_decay") is None and not is_penalty:
+        made["weight_decay"] = host.settings.get("weight_decay", 0.0)
+    note = f"It replaces {host}: {meaning}."
+    return _fitted_to_betas(made) | {"host": {"note": note, **level}}
+
+
+def _sizes_itself(config: Config) -> bool:
+    return bool(preset(config["preset"]).data["lr"] == 1)
+
+
+def _suits(config: Config) -> bool:
+    """Whether the preset can train at the config's `lr`. The resolver refuses bad values."""
+    lr = config["lr"]
+    stalls = _sizes_itself(config) and isinstance(lr, int | float) and 0 < lr < _LEAST_FACTOR
+    return lr is not None and not stalls
+
+
+def _fitted_to_betas(config: Config) -> Config:
+    """With the fields that must follow `betas`, or withstand them, where the config has some."""
+    name, betas = config["preset"], config.get("betas")
+    if not isinstance(betas, list) or not betas:
+        return config
+    if name == "mars":  # Its correction is scaled by the first beta.
+        return _merged({"nodes": {"MARSCorrection": {"beta": betas[0]}}}, config)
+    if name.startswith("schedule_free"):  # ScheduleFree is the momentum.
+        base = preset(name).data
+        inner = base["nodes"]["ScheduleFree"]["inner"][0]
+        return _merged({"nodes": {inner: {"beta1": base["betas"][0]}}}, config)
+    return config
+
+
+def _refuse_wrapper(document: Document, target: str | None) -> None:
+    """The preset would replace the wrapper too, and with it the sharding or whatever it adds."""
+    for key in filter(document.data.get, _WRAPPED):
+        raise document.error(
+            (*document.root, key),
+            f"{target or 'the optimizer'} wraps another, and optzero/keep would replace both. "
+            f"Put the preset in the inner one's place: add .{key} to the key in the override, as "
+            f"in '+optzero/keep@optimizer.{key}={document.data['preset']}'.",
+        )
+
+
+def _changes(config: Config, base: Mapping[str, Any]) -> Config:
+    """The part of a config that differs from `base`."""
+    found = {}
+    for key, value in config.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            if changed := _changes(value, base[key]):
+                found[key] = changed
+        elif key not in base or value != base[key] or key == "preset":
+            found[key] = value
+    return found
+
+
+def _merged(below: Config, above: Config) -> Config:
+    both = (
+        key for key in above if isinstance(below.get(key), dict) and isinstance(above[key], dict)
+    )
+    return below | above | {key: _merged(below[key], above[key]) for key in both}
