@@ -6,7 +6,7 @@ from typing import Any
 from optzero.checkpoint.header import Progress, coded, header
 from optzero.checkpoint.target import Target
 from optzero.engine.state import floats
-from optzero.hosts.frames import called_from
+from optzero.hosts.wrappers import saver_names_parameters
 from optzero.model.groups import KEY, SCHEDULED_LR, note_of
 
 
@@ -15,8 +15,7 @@ def with_header(saved: dict[str, Any], target: Target, progress: Progress) -> di
     params = target.params
     if all(map(floats.has_float64, {param.device for param in params})):
         saved["state"] = {key: floats.as_saved(own) for key, own in saved["state"].items()}
-    if called_from("torch.distributed.checkpoint"):
-        # It names parameters itself, and would look for this key in checkpoints that lack it.
+    if saver_names_parameters():
         for group in saved["param_groups"]:
             group.pop("param_names", None)
     for group in saved["param_groups"]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from optzero.core.accumulation import calls_per_update
 from optzero.core.blueprint import Blueprint
 from optzero.core.errors import ConfigError
 from optzero.core.kinds import Container, Pointwise, Proximal, sees_all_parameters
@@ -23,18 +24,40 @@ from optzero.hosts.frames import called_from
 
 
 class Partition(NamedTuple):
-    """What each rank is given."""
+    """What a wrapper gives the optimizer on each rank, in place of the model's parameters."""
 
     description: str
     whole_tensors: bool
     remedy: str
+    copies: bool = False
+    """Whether they are copies, swapped in after the build, which reach the model only in a step."""
+    divided: bool = True
+    """Whether a rank lacks some of the weights."""
 
+
+_NOT_FLAT = (
+    "Use FSDP2 (`fully_shard`; Lightning's ModelParallelStrategy; Accelerate's `fsdp_version: 2`) "
+    "or DDP, or a chain that works entry by entry, such as `adamw`."
+)
 
 FLAT_SHARDS = Partition(
     "FSDP1 and DeepSpeed give each rank flat pieces of the weights",
     False,
-    "Use FSDP2 (`fully_shard`; Lightning's ModelParallelStrategy; Accelerate's `fsdp_version: 2`) "
-    "or DDP, or a chain that works entry by entry, such as `adamw`. Clip with the wrapper.",
+    f"{_NOT_FLAT} Clip with the wrapper.",
+)
+FLAT_COPIES = Partition(
+    "DeepSpeed gives the optimizer flat pieces of a copy of the weights",
+    False,
+    f"{_NOT_FLAT} Clip and accumulate with DeepSpeed's own `gradient_clipping` and "
+    "`gradient_accumulation_steps`.",
+    copies=True,
+)
+WHOLE_COPIES = Partition(
+    "In 16 bits DeepSpeed gives the optimizer a copy of the weights",
+    True,
+    "Use torch's autocast, or a chain that is not schedule-free.",
+    copies=True,
+    divided=False,
 )
 SOME_TENSORS = Partition(
     "ZeroRedundancyOptimizer gives each rank only some of the parameters",
@@ -44,20 +67,46 @@ SOME_TENSORS = Partition(
 
 
 def partition_of(params: Collection[Tensor]) -> Partition | None:
+    """The partition that the parameters of a new optimizer are part of, if any."""
     if any(is_flattened_by_fsdp(param) or hasattr(param, "ds_shape") for param in params):
         return FLAT_SHARDS
     return SOME_TENSORS if called_from("torch.distributed.optim.zero_redundancy") else None
 
 
 def partition_after_swap(old: Sequence[Tensor], new: Sequence[Tensor]) -> Partition | None:
-    """Notices a host that has put flat buffers in place of the parameters, as DeepSpeed does."""
+    """The same, for a host that has replaced the tensors `old` by `new` in `param_groups`."""
+    if any(map(is_flattened_by_fsdp, new)):
+        return FLAT_SHARDS
+    if any(isinstance(tensor, torch.nn.Parameter) for tensor in new):
+        return None
     same_shapes = [tensor.shape for tensor in new] == [tensor.shape for tensor in old]
-    flat = old and not same_shapes and all(tensor.ndim == 1 for tensor in new)
-    return FLAT_SHARDS if flat else None
+    if steps_in_turns() or (old and not same_shapes and all(tensor.ndim == 1 for tensor in new)):
+        return FLAT_COPIES
+    return WHOLE_COPIES if called_from("deepspeed.runtime") else None
+
+
+def steps_in_turns() -> bool:
+    """Whether the caller is DeepSpeed's ZeRO, which calls `step` once for each flat piece.
+
+    Stages 1 and 2 put the piece's group alone in `param_groups`. Stage 3 keeps all groups there,
+    empty but for the piece, and also empty between steps.
+    """
+    return called_from("deepspeed.runtime.zero.stage")
+
+
+def saver_names_parameters() -> bool:
+    """Whether torch.distributed.checkpoint is asking for the state dict.
+
+    It names parameters itself, and would look for `param_names` in checkpoints that lack the key.
+    """
+    return called_from("torch.distributed.checkpoint")
 
 
 def check_blueprint(blueprint: Blueprint, partition: Partition | None) -> None:
-    """Comes before binding, in which a selector would fail on flat pieces with another message."""
+    """Refuses nodes and settings that need more than the partition gives.
+
+    It comes before binding, in which a selector would fail on flat pieces with another message.
+    """
     if partition is None:
         return
     if not partition.whole_tensors and blueprint.state_dtype is torch.int8:
@@ -69,7 +118,8 @@ def check_blueprint(blueprint: Blueprint, partition: Partition | None) -> None:
 
 
 def check_engine(engine: Engine, partition: Partition | None) -> None:
-    if partition is not None:
+    """Refuses norms and sums that span more than the partition gives. Only an engine knows them."""
+    if partition is not None and partition.divided:
         _refuse(_needs_of_engine(engine, partition), partition)
 
 
@@ -90,8 +140,12 @@ def _needs_of_engine(engine: Engine, partition: Partition) -> Iterator[str]:
 
 def _needs_of_blueprint(blueprint: Blueprint, partition: Partition) -> Iterator[str]:
     for _, node in walk(blueprint.chain, solvers=False):
-        if need := _need_of(node, partition.whole_tensors):
+        if node.has(Trait.MODES) and (partition.copies or partition.whole_tensors):
+            yield f"{label(node)} could not give the model its weights for evaluation"
+        elif partition.divided and (need := _need_of(node, partition)):
             yield f"{label(node)} {need}"
+    if partition.copies:  # The groups were made before the swap, of the model's own parameters.
+        return
     if partition.whole_tensors and (blueprint.groups or blueprint.layer_decay):
         yield "`groups` and `layer_decay` make parameter groups that it does not know"
     elif blueprint.layer_decay or not all(_by_name(rule.match) for rule in blueprint.groups):
@@ -100,7 +154,10 @@ def _needs_of_blueprint(blueprint: Blueprint, partition: Partition) -> Iterator[
         yield "its checkpoints would lose the count of steps that `schedules` need"
 
 
-def _need_of(node: Node, whole_tensors: bool) -> str | None:
+def _need_of(node: Node, partition: Partition) -> str | None:
+    whole_tensors = partition.whole_tensors
+    if partition.copies and calls_per_update((node,)) > 1:
+        return "must see all gradients in one call"
     if node.has(Trait.LOSS) or node.has(Trait.GUARDS):
         return "needs all ranks to agree"
     if node.has(Trait.RANDOM):

@@ -27,13 +27,14 @@ from optzero.engine.state.hyperparameters import Hyperparameters
 from optzero.engine.state.params import SHARED, Param
 from optzero.engine.state.store import MISSING, Saved
 from optzero.hosts.meeting import meet
-from optzero.hosts.wrappers import Partition, check_blueprint, check_engine, partition_after_swap
+from optzero.hosts.wrappers import Partition, check_blueprint, check_engine, partition_after_swap, steps_in_turns
 from optzero.model.groups import defaults_of, doubts, settings_of, show_rates
 from optzero.model.params import read_params, refuse_shared_memory
 from optzero.model.roles import Infos
 from optzero.optimizer.edits import check_new_keys, check_updatable, restart_reshaped
 from optzero.optimizer.guard import Guard, takes_part
 from optzero.optimizer.roster import Roster
+from optzero.optimizer.turns import Turns
 
 
 class Binding:
@@ -59,6 +60,7 @@ class Binding:
         """How a wrapper has divided the model among the ranks, if one has."""
         self.routine = False
         """Whether a step can go straight to `take_step`. The first cannot, nor one after a load."""
+        self.turns: Turns | None = None
         self.progress = Progress()
         self.run_info = RunInfo(replicas=Replicas(process_group))
         self.monitor: Monitor | None = None
@@ -67,7 +69,8 @@ class Binding:
         """None forces a new engine."""
         self.live: dict[Tensor, None] = {}
         """The parameters that have state."""
-        self._order: Sequence[Tensor] = ()  # All parameters, when the engine was built.
+        self._groups: list[dict[str, Any]] = []  # Those of the optimizer when the engine was built.
+        self._order: Sequence[Tensor] = ()  # Their parameters then.
         self._keys: dict[Tensor, set[str]] = {}  # The keys of their state then.
         self._warned: set[str] = set()
 
@@ -120,6 +123,8 @@ class Binding:
         self.optimizer.param_groups, self.roster.infos = loaded.groups, loaded.infos
         self.optimizer.defaults.update(defaults_of(self.blueprint))
         self.adopt(loaded.engine, loaded.live)
+        if self.turns:
+            self.turns.restart()
         self.routine = False
         for message in loaded.warnings:
             warn(message, StateWarning)
@@ -130,6 +135,12 @@ class Binding:
             with outside_autograd():
                 self.ready().set_mode(training)
             self.progress.training = training
+
+    def notice_turns(self) -> None:
+        """Starts to follow a host that steps the model piece by piece, if that is the caller."""
+        if self.turns is None and steps_in_turns():
+            self.turns, self.routine = Turns(), False
+            self.turns.see(self._groups)
 
     def leave_eval_mode(self) -> None:
         """For a step in eval mode, which is an error unless the host's modes are followed."""
@@ -144,12 +155,15 @@ class Binding:
 
     def rebind(self) -> Engine:
         """Replaces the engine. The new one adopts the state that fits, and allocates the rest."""
-        groups, former = self.optimizer.param_groups, self.engine
-        if former is not None:
+        groups, params = self.optimizer.param_groups, self.params()
+        if self.engine and self.turns and not params:  # The host hides them until its next step.
+            self.guard = None
+            return self.engine
+        if self.engine:
             with outside_autograd():
-                former.spread(self.optimizer.state)  # The next engine may choose other owners.
-        params = self.params()
+                self.engine.spread(self.optimizer.state)  # The next one may choose other owners.
         self._follow_swaps(params)
+        former = self.engine
         self.roster.follow(self.blueprint, params)
         check_new_keys(self.optimizer.state, self._keys)
         shaped = [param for param in params if not is_lazy(param)]
@@ -242,6 +256,9 @@ class Binding:
         engine.store.state = state
         engine.store.watch()
         self.engine, self.live, self._order = engine, dict.fromkeys(live), self.params()
+        self._groups = list(optimizer.param_groups)
+        if self.turns:
+            self.turns.see(self._groups)
         self._keys = {param: set(entries) for param, entries in state.items()}
         self._show_rates(engine, optimizer.param_groups)
         self.guard = Guard(optimizer, engine, self.live)
@@ -258,8 +275,14 @@ class Binding:
         if self.progress.steps and any(param in self.live for param in gone):
             message = "The host has replaced parameters in param_groups, so their state restarts."
             warn(message, StateWarning)
+        elif gone and len(gone) == len(self._order):  # Two sets of state may not fit in memory.
+            self.engine = self.guard = None
+            self.optimizer.state.clear()
         self.roster.replace(gone, new)
-        self.roster.infos |= self.roster.identify(self.blueprint, read_params(new).infos)
+        found = read_params(new).infos
+        is_flat = self.partition is not None and not self.partition.whole_tensors
+        self.roster.infos |= found if is_flat else self.roster.identify(self.blueprint, found)
+        self.notice_turns()
 
     def _show_rates(self, engine: Engine, groups: list[dict[str, Any]]) -> None:
         hyperparameters = engine.runtime.hyperparameters

@@ -36,6 +36,7 @@ from optzero.optimizer.explain import explain
 from optzero.optimizer.log_line import log_build
 from optzero.optimizer.roster import Roster
 from optzero.optimizer.step import take_step
+from optzero.optimizer.turns import Turns
 
 UNSET = "unset"
 """The default of an argument that None would not leave alone: None clears a preset's value.
@@ -219,10 +220,21 @@ class Modular(torch.optim.Optimizer):
     def _prepared_step(self, closure: Callable[..., Any] | None = None) -> Any:
         binding = self._binding
         if not binding.routine:
-            meet(binding.optimizer, stepping=True)
+            binding.notice_turns()
+            if binding.turns:
+                with binding.turns.all_pieces(self) as due:
+                    return self._step_piece(binding.turns, due)
+            meet(self, stepping=True)
             closure = first_closure(binding, closure)
             binding.routine = True
         return take_step(binding, closure)
+
+    def _step_piece(self, turns: Turns, due: set[torch.Tensor]) -> None:
+        if turns.is_first:
+            meet(self, stepping=True)
+        self._binding.current()
+        turns.begin(due, self._binding.progress, self.state)
+        take_step(self._binding, None)
 
     def _ready(self) -> Engine:
         return self._binding.ready()

@@ -41,9 +41,9 @@ CONFIGS["NewtonNewton"] = {"lr": 0.1, "chain": [{"Split": THIRD_ORDER}]}
 # Four ranks are dear. Each kind of stage, and each row of the manual's table, is among these.
 ON_A_GRID = ["adamw", "muon", "soap", "lamb", "soap_muon", "GaLore", "PSGDKron", "Prodigy", "SAM"]
 ON_A_GRID += ["MulByLoss", "BarzilaiBorwein", "SkipNonFinite", "uphill", "LazyRows", "Hyperball"]
-ON_A_GRID += ["Box", "LBFGS", "GaussNewton"]
+ON_A_GRID += ["Box", "LBFGS", "GaussNewton", "ScheduleFree", "GradientAccumulation"]
 PAGE = (Path(__file__).parents[2] / "docs/distributed.md").read_text(encoding="utf-8")
-COLUMNS = {"ddp": 0, "fsdp2": 1, "hsdp": 1, "tp": 2, "zero": 3, "fsdp1": 4, "deepspeed": 4}
+COLUMNS = {"ddp": 0, "fsdp2": 1, "hsdp": 1, "tp": 2, "zero": 3, "fsdp1": 4, "deepspeed": 5}
 
 
 def network():
@@ -113,24 +113,6 @@ def zero(config):
     else:
         optimizer = ZeroRedundancyOptimizer(model.parameters(), optzero.Optimizer, **config)
     return model, optimizer, 2 * dist.get_rank()
-
-
-def deepspeed(config):
-    """It puts one flat buffer in place of the parameters, which become views of that."""
-    model = network()
-    optimizer = optzero.build(model, config)
-    flat = nn.utils.parameters_to_vector(model.parameters()).detach().requires_grad_()
-    nn.utils.vector_to_parameters(flat.data, model.parameters())
-    optimizer.param_groups[0]["params"] = [flat]
-    try:
-        optimizer.state_dict()
-    except optzero.ConfigError as refusal:
-        return str(refusal)
-    for step in range(3):
-        loss = residuals(model, step).square().mean()
-        flat.grad = torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.parameters())])
-        optimizer.step()
-    return weights(model), {}
 
 
 def nodes_of(name):
@@ -208,6 +190,8 @@ def rows(name):
             "noise": node.has(Trait.RANDOM),
             "sums": any(map(node.has, (Trait.SUMS, Trait.LOSS, Trait.GUARDS))),
             "one vector": sees_all_parameters(node) and not node.has(Trait.SUMS),
+            "modes": node.has(Trait.MODES),
+            "several calls": hasattr(node, "calls_per_update"),
             "residuals": node.has(Trait.RESIDUALS),
         }
         found |= {row for row, holds in tests.items() if holds}
@@ -268,11 +252,6 @@ def test_on_two_ranks(two, wrapper, name):
 @pytest.mark.parametrize("name", ON_A_GRID)
 def test_on_a_grid_of_four(four, wrapper, name):
     check(wrapper, name, four[wrapper, name])
-
-
-@pytest.mark.parametrize("name", CONFIGS)
-def test_on_a_flat_buffer_as_deepspeed_makes(name):
-    check("deepspeed", name, [deepspeed(CONFIGS[name])])
 
 
 def test_each_row_of_the_table_has_nodes_and_its_examples_belong_to_it():

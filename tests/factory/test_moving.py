@@ -212,8 +212,8 @@ def test_buffers_find_their_parameters_after_the_host_has_edited_its_groups(edit
         first.param_groups[1]["params"].pop()
     else:  # As in a pickle of a27a186, which has no record of the host's order.
         state = first.__getstate__()
-        state["roster"]["passed"] = Passed()
-        first.__setstate__(state | {"_infos": dict(reversed(state["_infos"].items()))})
+        roster = {"passed": Passed(), "infos": dict(reversed(state["roster"]["infos"].items()))}
+        first.__setstate__(state | {"roster": roster})
     train(model, first, range(3))
     second = built()
     second.load_state_dict(first.state_dict(), settings=False)

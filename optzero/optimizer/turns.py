@@ -1,0 +1,80 @@
+"""Steps for a host that calls `step` once for each piece of the model, and hides the others."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optzero.checkpoint.header import Progress
+from optzero.engine.state.params import SHARED
+from optzero.engine.state.store import Saved
+
+
+class Turns:
+    """Makes one step of a round of such calls. A round ends when a piece comes up again.
+
+    During a call the optimizer has all pieces in its groups, so none loses its state, and only
+    those that the host has shown have gradients. Each call of a round starts from the same counts,
+    so schedules and nodes such as `Switch` advance once in a round.
+    """
+
+    def __init__(self) -> None:
+        self._groups: dict[Tensor, dict[str, Any]] = {}  # Of each piece that has been seen.
+        self._done: set[Tensor] = set()
+        self._steps = 0
+        self._shared: dict[str, Tensor] = {}
+
+    def see(self, groups: Sequence[dict[str, Any]]) -> None:
+        """Notes the pieces in these groups. A `Parameter` is the model's own, and no piece."""
+        self._groups |= {
+            piece: group
+            for group in groups
+            for piece in group["params"]
+            if not isinstance(piece, nn.Parameter)
+        }
+
+    @property
+    def is_first(self) -> bool:
+        """Whether no call has come yet, or none since `restart`."""
+        return not self._done
+
+    def restart(self) -> None:
+        """Makes the next call the start of a round, as after a load."""
+        self._done.clear()
+
+    @contextmanager
+    def all_pieces(self, optimizer: torch.optim.Optimizer) -> Iterator[set[Tensor]]:
+        """A block in which `param_groups` has every piece. Gives those that the host had there."""
+        shown = optimizer.param_groups
+        self.see(shown)
+        due = {piece for group in shown for piece in group["params"]}
+        groups = list({id(group): group for group in self._groups.values()}.values())
+        held = [group["params"] for group in groups]
+        grads = {piece: piece.grad for piece in self._groups if piece not in due}
+        for group in groups:
+            group["params"] = [piece for piece, own in self._groups.items() if own is group]
+        for piece in grads:
+            piece.grad = None
+        optimizer.param_groups = groups
+        try:
+            yield due
+        finally:
+            optimizer.param_groups = shown
+            for group, params in zip(groups, held, strict=True):
+                group["params"] = params
+            for piece, grad in grads.items():
+                piece.grad = grad
+
+    def begin(self, due: set[Tensor], progress: Progress, state: Saved) -> None:
+        """Records the counts at the start of a round, or else sets them back to that record."""
+        shared = {k: v for own in state.values() for k, v in own.items() if k.startswith(SHARED)}
+        if self._done and self._done.isdisjoint(due):
+            self._done |= due
+            progress.steps = self._steps
+            for key, value in self._shared.items():
+                shared[key].copy_(value)
+        else:
+            self._done, self._steps = set(due), progress.steps
+            self._shared = {key: value.clone() for key, value in shared.items()}
