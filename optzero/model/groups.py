@@ -11,11 +11,12 @@ from torch import Tensor
 
 from optzero.config.plain import plain
 from optzero.config.resolve.export import as_data
+from optzero.config.resolve.groups import host_group_nodes
 from optzero.config.resolve.lint import doubled_momentum
 from optzero.core.blueprint import Blueprint, GroupRule
-from optzero.core.errors import ConfigError, Fault, LintWarning, suggest, warn
+from optzero.core.errors import LintWarning, warn
 from optzero.core.functions import function_name
-from optzero.core.node import WORDS, Chain, child_fields, label, walk, word_fields, word_value
+from optzero.core.node import WORDS, Chain, label, walk, word_fields, word_value
 from optzero.core.schedule import Curve
 from optzero.core.selector import ParamInfo, matches
 from optzero.engine.state.hyperparameters import (
@@ -40,26 +41,11 @@ def note_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(group.get(KEY, "{}")))
 
 
-def overrides_of(group: Mapping[str, Any]) -> Overrides:
+def overrides_of(group: Mapping[str, Any], chain: Chain) -> Overrides:
     """The group's settings by label: from when it was made, and then from its key `nodes`."""
     overrides = dict(note_of(group).get("nodes", {}))
-    written = plain(group.get("nodes") or {})
-    if not isinstance(written, dict) or not all(isinstance(v, dict) for v in written.values()):
-        message = "expected fields by label, such as {'Adam': {'beta1': 0.8}}."
-        raise ConfigError([Fault(("param_groups", "nodes"), message)])
+    written = host_group_nodes(group["nodes"], chain) if group.get("nodes") else {}
     return overrides | {name: overrides.get(name, {}) | own for name, own in written.items()}
-
-
-def check_overrides(overrides: Overrides, chain: Chain) -> None:
-    nodes = {label(node): type(node) for _, node in walk(chain)}
-    for name, fields in overrides.items():
-        if name not in nodes:
-            message = f"the chain has no node with this label.{suggest(name, nodes)}"
-            raise ConfigError([Fault(("param_groups", "nodes", name), message)])
-        for field in fields.keys() & child_fields(nodes[name]).keys():
-            if not isinstance(fields[field], int | float | list):
-                message = "a group cannot change which nodes run. Use Split."
-                raise ConfigError([Fault(("param_groups", "nodes", name, field), message)])
 
 
 def doubts(groups: Iterable[Mapping[str, Any]], blueprint: Blueprint) -> Iterator[str]:
@@ -87,7 +73,7 @@ def doubts(groups: Iterable[Mapping[str, Any]], blueprint: Blueprint) -> Iterato
                 f"{curve.end:g}. Give `end_factor` in place of `end`."
             )
         if not any(doubled_momentum(chain)):  # Else the config has had this warning.
-            settle = partial(in_group, words=group, overrides=overrides_of(group))
+            settle = partial(in_group, words=group, overrides=overrides_of(group, chain))
             yield from (message for _, message in doubled_momentum(chain, settle))
 
 
@@ -103,9 +89,7 @@ def rules_of(blueprint: Blueprint, info: ParamInfo) -> tuple[int, ...]:
 
 
 def settings_of(group: Mapping[str, Any], blueprint: Blueprint) -> GroupSettings:
-    note, overrides = note_of(group), overrides_of(group)
-    if overrides:
-        check_overrides(overrides, blueprint.chain)
+    note, overrides = note_of(group), overrides_of(group, blueprint.chain)
     own = {key: fields and Curve(**fields) for key, fields in note.get("schedules", {}).items()}
     scale = blueprint.lr_scale * note.get("lr_scale", 1.0)
     configured_lr = note.get("given", {}).get("lr", blueprint.lr)
@@ -143,7 +127,7 @@ def divided(
         own = {**defaults_of(blueprint), **own, **words, "params": tensors}
         own |= {"param_names": [names[tensor] for tensor in tensors]} if names else {}
         own.pop("nodes", None)
-        overrides = {name: dict(fields) for name, fields in overrides_of(group).items()}
+        overrides = {name: dict(own) for name, own in overrides_of(group, blueprint.chain).items()}
         for name, fields in _node_settings(rules, blueprint.chain).items():
             overrides[name] = overrides.get(name, {}) | fields
         if isinstance(own.get("betas"), list):
@@ -194,7 +178,6 @@ def _fold(
     group: dict[str, Any], overrides: dict[str, dict[str, Any]], blueprint: Blueprint
 ) -> None:
     """Moves a group's node settings into torch's words where it can, for schedulers to find."""
-    check_overrides(overrides, blueprint.chain)
     for fields in overrides.values():
         fields.update({k: function_name(v) or v for k, v in fields.items() if callable(v)})
     if not overrides:

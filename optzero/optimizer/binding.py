@@ -27,7 +27,13 @@ from optzero.engine.state.hyperparameters import Hyperparameters
 from optzero.engine.state.params import SHARED, Param
 from optzero.engine.state.store import MISSING, Saved
 from optzero.hosts.meeting import meet
-from optzero.hosts.wrappers import Partition, check_blueprint, check_engine, partition_after_swap, steps_in_turns
+from optzero.hosts.wrappers import (
+    Partition,
+    check_blueprint,
+    check_engine,
+    partition_after_swap,
+    steps_in_turns,
+)
 from optzero.model.groups import defaults_of, doubts, settings_of, show_rates
 from optzero.model.params import read_params, refuse_shared_memory
 from optzero.model.roles import Infos

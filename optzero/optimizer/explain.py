@@ -56,7 +56,7 @@ def explain(
     lines += ["chain:", *tree(blueprint.chain, "", "  "), "groups:"]
     for index, group in enumerate(groups):
         values = {word: group[word] for word in ("lr", *WORDS) if word in group}
-        for name, fields in overrides_of(group).items():
+        for name, fields in overrides_of(group, blueprint.chain).items():
             values |= {f"{name}.{field}": value for field, value in fields.items()}
         own = settings_of(group, blueprint)
         values |= {"lr_scale": float(f"{own.lr_scale:.6g}")} if own.lr_scale != 1 else {}

@@ -135,6 +135,7 @@ def test_an_added_group_restarts_lbfgs_with_a_warning():
         (["Adam"], {"lr": float("nan")}, "param_groups.1.lr"),
         (["Adam"], {"nodes": {"Adm": {"eps": 1}}}, "Did you mean Adam"),
         (["Adam"], {"nodes": {"Adam": {"esp": 1}}}, "Did you mean eps"),
+        ([{"Mul": 2}], {"nodes": {"Mul": {"inputs": [3]}}}, "or an operand. Use Split"),
         (["Adam"], {"maximize": True}, "maximize"),
         (["LBFGS", "StrongWolfe"], {"lr": 0.5}, "StrongWolfe sees its parameters as one vector"),
     ],

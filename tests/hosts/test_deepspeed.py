@@ -128,7 +128,8 @@ def resumed(first, second, stage, folder):
 
 
 def example(name):
-    return lambda groups: optzero.build([{"params": own["params"]} for own in groups], CONFIGS[name])
+    """A config on two groups with one rate, as some nodes need."""
+    return lambda groups: optzero.build([{"params": g["params"]} for g in groups], CONFIGS[name])
 
 
 def runs(name):
