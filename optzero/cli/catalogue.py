@@ -45,6 +45,7 @@ def _listing() -> Iterator[str]:
 
 def _page(node: Description) -> Iterator[str]:
     yield f"{node.name}\n\n{node.doc}\n"
+    yield "(In formulas, u is the update, g the gradient, p the parameters and t the step.)\n"
     for key, text in node.facts.items():
         yield _wrapped(f"{key}: ", text)
     if node.fields:

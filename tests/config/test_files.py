@@ -145,6 +145,8 @@ def test_an_integer_may_have_an_exponent_or_a_leading_zero(load):
         ("lr: ???", 2, "must be given"),
         ("lr: ${rate}", 2, "the config has no rate"),
         ("lr: ${rate", 2, "not of the form"),
+        ("lr: ${oc.env:OPTZERO_NO_SUCH_VARIABLE,0,001}", 2, "decimal point"),
+        ("lr: ${oc.decode:0,001}", 2, "too many arguments"),
         ("lr: ${lr}", 2, "refers to itself"),
         ("nodes: {Adam: '${nodes}'}", 2, "refers to itself"),
         ("lr: ${oc.env:OPTZERO_NO_SUCH_VARIABLE}", 2, "is not set"),

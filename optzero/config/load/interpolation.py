@@ -97,23 +97,26 @@ class Interpolator:
     def _call(self, path: Keys, depth: int, name: str, first: Any = "", *defaults: Any) -> Any:
         """Runs one of the allowed resolvers."""
         self._step(path, depth)
+        if name not in ("oc.env", "oc.select", "oc.decode"):
+            raise self._document.error(
+                path,
+                f"optzero does not run the resolver {shown(name)}: it knows oc.env, oc.select and "
+                "oc.decode. Load the file with OmegaConf or Hydra, and pass the result.",
+            )
+        if len(defaults) > (0 if name == "oc.decode" else 1):
+            remedy = "Write a number with a decimal point, a list in brackets, and text in quotes."
+            raise self._document.error(path, f"{name} is given too many arguments. {remedy}")
         if name == "oc.decode":
             return self._decoded(first, path)
         if name == "oc.env":
             if str(first) not in os.environ and not defaults:
                 raise self._document.error(path, f"the environment variable {first} is not set.")
-            return os.environ.get(str(first), *defaults[:1])
-        if name == "oc.select":
-            try:
-                found = self.find(str(first), path, depth)
-            except _Absent:
-                return defaults[0] if defaults else None
-            return self._value_at(*found, depth)
-        raise self._document.error(
-            path,
-            f"optzero does not run the resolver {shown(name)}: it knows oc.env, oc.select and "
-            "oc.decode. Load the file with OmegaConf or Hydra, and pass the result.",
-        )
+            return os.environ.get(str(first), *defaults)
+        try:
+            found = self.find(str(first), path, depth)
+        except _Absent:
+            return defaults[0] if defaults else None
+        return self._value_at(*found, depth)
 
     def _decoded(self, text: Any, path: Keys) -> Any:
         try:

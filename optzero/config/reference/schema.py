@@ -32,6 +32,7 @@ def json_schema() -> Schema:
     keys = _fields(options.Options) | {
         "preset": _any({"enum": [*preset_names(), None]}, _ref("interpolation")),
         **dict.fromkeys(("chain", "prepend", "append"), _ref("chain")),
+        "replaces": {"type": ["string", "object", "null"]},
         "schedules": _ref("schedules"),
         "layer_decay": _any(_field(LayerDecay, "factor"), _closed(_fields(LayerDecay)), _NULL),
         "lr_like": _any(
