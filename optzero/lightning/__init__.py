@@ -1,7 +1,21 @@
 """Callbacks for Lightning."""
 
-from optzero.lightning.modes import SwitchModes
+from optzero.hosts.lightning import Follower
+from optzero.lightning.callback import Callback
 from optzero.lightning.record import RecordRun
-from optzero.lightning.schedules import FollowTrainer
+
+
+class FollowTrainer(Follower, Callback):
+    """Connects optzero's optimizers to a trainer. Each trainer that needs it gets it by itself.
+
+    - Validation, checkpoints and the finished model have a chain's evaluation weights.
+    - `total_steps: auto` becomes the number of steps that each optimizer will take.
+    - The rate and scheduled values are logged, as `optzero/lr` and the like.
+
+    Naming it, as in `Trainer(callbacks=[FollowTrainer()])`, changes nothing.
+    """
+
+
+SwitchModes = FollowTrainer
 
 __all__ = ["FollowTrainer", "RecordRun", "SwitchModes"]

@@ -38,3 +38,15 @@ def lit():
     from tests.hosts.apps import lit
 
     return lit
+
+
+@pytest.fixture
+def fresh_accelerate(monkeypatch):
+    """Accelerate keeps its settings in state that all its objects share."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    # Each run of a Trainer would begin with a second of collecting garbage.
+    monkeypatch.setattr("accelerate.utils.memory.clear_device_cache", lambda **_: None)
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()

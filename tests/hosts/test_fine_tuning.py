@@ -20,10 +20,7 @@ def test_hidden_matrices_get_muon_at_the_hosts_rate_and_resume_exactly(host, che
     run = getattr(language, f"with_{host}")
     overrides = ["+optzero/keep@model.optimizer=muon", "training.lr=2e-4"]
     cfg = compose("language", *overrides)
-    try:
-        before = language.pretrained(cfg.name)
-    except OSError as error:
-        pytest.skip(f"{cfg.name} cannot be downloaded: {error}")
+    before = language.pretrained(cfg.name)
     model, optimizer = run(cfg)
 
     assert {group["lr"] for group in optimizer.param_groups} == {2e-4}

@@ -57,7 +57,7 @@ def test_the_app_sweeps_presets_from_its_command_line(python):
     assert float(lbfgs[1]) < float(soap[1]) < loss_of(network(), batches(4)[-1])
 
 
-@pytest.mark.filterwarnings("ignore:Roles are guessed", "ignore:This chain is schedule-free")
+@pytest.mark.filterwarnings("ignore:Roles are guessed")
 @pytest.mark.parametrize("preset", sorted(set(optzero.presets) - {"levenberg_marquardt"}))
 def test_every_preset_steps_as_in_a_plain_loop(lit, preset):
     spec, plain = optzero.Spec(preset=preset), network()
@@ -65,9 +65,11 @@ def test_every_preset_steps_as_in_a_plain_loop(lit, preset):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Hessian products come from differences")
         lit.fit(model, batches(3), limit_val_batches=0)
-    expected = train_with_closure(plain, spec(plain.parameters()), batches(3))
-    assert torch.equal(weights(model), expected)
-    assert not torch.equal(expected, weights(network()))
+    optimizer = spec(plain.parameters())
+    train_with_closure(plain, optimizer, batches(3))
+    optimizer.eval()
+    assert torch.equal(weights(model), weights(plain))
+    assert not torch.equal(weights(plain), weights(network()))
 
 
 def test_newtons_first_step_solves_a_linear_regression(lit):
@@ -91,10 +93,28 @@ def test_a_chain_that_needs_residuals_is_refused(lit):
         lit.fit(model, batches(1))
 
 
-def test_clipping_inside_the_closure_is_announced_to_a_newton_method(lit):
-    model = lit.Regressor(optzero.Spec(preset="newton_cg"))
-    with pytest.warns(optzero.ChainWarning, match="edits its gradients after backward"):
-        lit.fit(model, batches(1), gradient_clip_val=0.01)
+@pytest.mark.parametrize("preset", ["newton", "newton_cg", "lbfgs", "trust_newton", "sophia"])
+def test_clipping_is_refused_where_the_true_gradient_is_needed(lit, preset):
+    model = lit.Regressor(optzero.Spec(preset=preset))
+    with pytest.raises(optzero.ConfigError, match="Leave gradient_clip_val unset"):
+        lit.fit(model, batches(1), gradient_clip_val=1)
+    assert torch.equal(weights(model), weights(network()))
+
+
+def test_sam_takes_clipped_gradients(lit):
+    spec, plain, (batch,) = optzero.Spec(preset="sam"), network(), batches(1)
+    model, optimizer = lit.Regressor(spec), spec(plain)
+    lit.fit(model, [batch], gradient_clip_val=0.01)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = loss_of(plain, batch)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.01)
+        return loss
+
+    optimizer.step(closure)
+    assert_same(weights(model), weights(plain))
 
 
 @pytest.mark.filterwarnings("ignore:.*returned `None`")

@@ -14,12 +14,9 @@ from tests.hosts.apps.regression import assert_same, batches, compose, weights
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("tool", ["lr_find", "scale_batch_size"])
-def test_the_tuner_runs_with_switch_modes(tool, lit):
+def tuned(lit, tool, **config):
     from lightning import Trainer
     from lightning.pytorch.tuner import Tuner
-
-    from optzero.lightning import SwitchModes
 
     class Tunable(lit.Regressor):
         lr, batch_size = 0.01, 2
@@ -30,14 +27,65 @@ def test_the_tuner_runs_with_switch_modes(tool, lit):
 
         val_dataloader = train_dataloader
 
-    model = Tunable(optzero.Spec(preset="schedule_free_adamw"))
-    options = {"logger": False, "enable_checkpointing": False}
-    trainer = Trainer(accelerator="cpu", max_epochs=1, callbacks=[SwitchModes()], **options)
+    model = Tunable(optzero.Spec(preset="schedule_free_adamw", **config))
+    trainer = Trainer(accelerator="cpu", max_epochs=1, logger=False, enable_checkpointing=False)
     limit = {"num_training": 30} if tool == "lr_find" else {"max_trials": 2}
-    found = getattr(Tuner(trainer), tool)(model, **limit)
+    return trainer, model, getattr(Tuner(trainer), tool)(model, **limit)
+
+
+@pytest.mark.parametrize("tool", ["lr_find", "scale_batch_size"])
+def test_the_tuner_runs_a_chain_with_modes_and_no_length_yet(tool, lit):
+    schedules = {"eps": {"decay": "linear", "end_factor": 0.5}}
+    trainer, model, found = tuned(lit, tool, total_steps="auto", schedules=schedules)
     assert len(found.results["loss"]) > 5 if tool == "lr_find" else found > 2
     trainer.fit(model)
-    assert trainer.global_step > 0 and not trainer.optimizers[0].training
+    assert trainer.optimizers[0].total_steps == trainer.global_step > 0
+    assert not trainer.optimizers[0].training
+
+
+def test_lr_find_refuses_a_schedule_that_would_bend_its_curve(lit):
+    with pytest.raises(optzero.ConfigError, match="lr_find sets the learning rate"):
+        tuned(lit, "lr_find", schedules={"lr": {"warmup": 100}})
+
+
+def test_swa_has_its_own_rate_or_is_refused(lit):
+    from lightning.pytorch.callbacks import StochasticWeightAveraging
+
+    def fit(factory):
+        model, swa = lit.Regressor(factory), StochasticWeightAveraging(5e-3, 2, 1)
+        lit.fit(model, batches(2), max_epochs=4, callbacks=[swa])
+        return weights(model)
+
+    assert_same(fit(optzero.Spec(preset="adamw")), fit(torch.optim.AdamW))
+    decays = {"total_steps": "auto", "schedules": {"lr": {"decay": "cosine"}}}
+    for config in (decays, {"append": [{"Schedule": 8}]}):
+        with pytest.raises(optzero.ConfigError, match="Remove that schedule"):
+            fit(optzero.Spec(preset="adamw", **config))
+    with pytest.raises(optzero.ConfigError, match="Remove that callback"):
+        fit(optzero.Spec(preset="schedule_free_adamw"))
+
+
+WITHOUT_OPTZERO = """
+import logging, pickle, sys, torch, lightning, pytorch_lightning
+from tests.hosts.apps import lit
+from tests.hosts.apps.regression import batches
+
+said = []
+logging.Logger.callHandlers = lambda _, record: said.append(record.getMessage())
+for package in (lightning, pytorch_lightning):
+    trainer = lit.fit(lit.in_package(package)(torch.optim.AdamW), batches(2), package=package)
+    (callback,) = trainer.callbacks
+    assert type(pickle.loads(pickle.dumps(callback))) is type(callback)
+    trainer.save_checkpoint("run.ckpt")
+    assert b"ptzero" not in open("run.ckpt", "rb").read()
+    assert set(trainer.callback_metrics) == {"loss", "validation"}
+assert said and not any("entry point" in line for line in said), said
+print(sorted(name for name in sys.modules if name.startswith("optzero")))
+"""
+
+
+def test_a_run_without_optzero_imports_logs_and_saves_nothing_of_it(python):
+    assert python("-c", WITHOUT_OPTZERO).strip() == "['optzero_lightning']"
 
 
 def test_the_cli_takes_a_preset_and_reads_its_own_dump(lit, monkeypatch):
@@ -85,19 +133,3 @@ def test_a_run_saved_with_torchs_adamw_continues_after_one_override(lit):
         model, trainer = fit(2, override, ckpt_path="torch.ckpt", weights_only=False)
     assert isinstance(trainer.optimizers[0], optzero.Modular)
     assert_same(weights(model), weights(fit(2)[0]))
-
-
-def test_the_trainer_supplies_the_length_and_logs_the_values(lit):
-    from optzero.lightning import FollowTrainer
-
-    schedules = {"lr": {"decay": "linear"}, "Adam": {"beta1": {"warmup": 0.5, "start": 0.5}}}
-    ours, expected = (
-        lit.Regressor(optzero.Spec(preset="adamw", schedules=schedules, total_steps=total))
-        for total in ("auto", 4)
-    )
-    options = {"max_epochs": 2, "accumulate_grad_batches": 2}
-    trainer = lit.fit(ours, batches(4), callbacks=[FollowTrainer()], **options)
-    lit.fit(expected, batches(4), **options)
-    assert torch.equal(weights(ours), weights(expected))
-    assert trainer.logged_metrics["optzero/lr"] == pytest.approx(1e-3 / 4)
-    assert trainer.logged_metrics["optzero/Adam.beta1"] == pytest.approx(0.9)

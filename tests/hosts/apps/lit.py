@@ -33,6 +33,23 @@ class Regressor(lightning.LightningModule):
         return [optimizer], [{"scheduler": make_scheduler(optimizer), "interval": "step"}]
 
 
+def in_package(package, module=Regressor):
+    """The same module on the base class of `lightning` or of `pytorch_lightning`."""
+    if package is lightning:
+        return module
+
+    class Twin(package.LightningModule):
+        training_step = module.training_step
+        validation_step = module.validation_step
+        configure_optimizers = module.configure_optimizers
+
+        def __init__(self, optimizer):
+            super().__init__()
+            self.factories, self.net, self.validated = (optimizer, None), network(), []
+
+    return Twin
+
+
 def fit(model, data, resume=None, package=lightning, **options):
     quiet = {"enable_progress_bar": False, "enable_model_summary": False}
     defaults = {"logger": False, "enable_checkpointing": False, "max_epochs": 1}

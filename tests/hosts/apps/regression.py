@@ -59,6 +59,18 @@ def train_with_closure(model, optimizer, data):
     return weights(model)
 
 
+def averaged(steps, **settings):
+    """The weights on which the authors' schedule-free AdamW evaluates after so many steps."""
+    from schedulefree import AdamWScheduleFree
+
+    model = network()
+    optimizer = AdamWScheduleFree(model.parameters(), **settings)
+    optimizer.train()
+    train(model, optimizer, (batches(4) * 3)[:steps])
+    optimizer.eval()
+    return weights(model)
+
+
 def assert_same(actual, expected):
     """Equal but for the rounding of float64."""
     torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-12)

@@ -1,0 +1,5 @@
+"""The callback for the `Trainer` of transformers."""
+
+from optzero.hosts.transformers import FollowTrainer
+
+__all__ = ["FollowTrainer"]
