@@ -7,6 +7,7 @@ What prepares the gradient stays ahead of it. Weight decay, closing factors and 
 
 from collections.abc import Callable
 from itertools import takewhile
+from typing import Any
 
 from optzero.config.resolve.routes import applies_lr, branches, needs_lr
 from optzero.core.kinds import Container, Pointwise, Projection, Proximal, Reshaping
@@ -55,7 +56,8 @@ def _at_plain_rate(chain: Chain) -> Chain:
     for node in chain:
         if isinstance(node, Adafactor | Hyperball):
             nodes.append(replaced(node, relative=False))
-            nodes += [WeightDecay(node.weight_decay)] if isinstance(node, Adafactor) else []
+            if isinstance(node, Adafactor):
+                nodes.append(WeightDecay(weight_decay=node.weight_decay, ord=2))
         else:
             nodes.append(_rewritten(node, _at_plain_rate))
     return tuple(nodes)
@@ -80,7 +82,8 @@ def _grafted(chain: Chain, like: Chain) -> Chain:
             f"with {label(lost[0])} where it is, the direction cannot be told from the step. Set "
             "lr_like to null, and put a Graft with `like` around the nodes that find the direction."
         )
-    return (*head, labelled(Graft(direction=direction, like=like), LABEL), *after)
+    fields: dict[str, Any] = {"direction": direction, "like": like}
+    return (*head, labelled(Graft(**fields), LABEL), *after)
 
 
 def _in_child(place: str, chain: Chain, like: Chain) -> Chain:

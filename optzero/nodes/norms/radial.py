@@ -106,7 +106,7 @@ class Hyperball(Pointwise):
         param = state.param
         pp, pu, uu = state.sum(param.square(), param * update, update.square(), tensorwise=True)
         state.radius = state.radius + pp.sqrt() * state.first
-        rate = state.lr
+        rate: Tensor | float = state.lr
         if self.relative:
             rate = torch.where(uu == 0, 0, state.radius * state.lr / uu.sqrt())
         reached = (pp - 2 * rate * pu + rate * rate * uu).clamp(min=0).sqrt()  # ‖p - rate u‖
