@@ -52,15 +52,20 @@ def polar_by_svd(stack: Tensor) -> Tensor:
     return guarded(factor, stack)
 
 
-def polar_by_iteration(stack: Tensor, quintics: Sequence[Quintic], dtype: torch.dtype) -> Tensor:
+def polar_by_iteration(
+    stack: Tensor, quintics: Sequence[Quintic], dtype: torch.dtype, eps: float = 0.0
+) -> Tensor:
     """Scales each matrix to a Frobenius norm of 1, then takes these steps in `dtype`.
 
     A step is `X = Z X`, with `Z` a polynomial in the Gram matrix `R = X Xᵀ` of the shorter side.
     Where it is cheaper, several are taken on `R` alone (`R = Z R Z`), and the product of their
-    `Z` is applied to `X` once.
+    `Z` is applied to `X` once. A matrix whose norm is below `eps` is divided by `eps` instead.
     """
     x = peak_scaled(stack)
-    x = x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=1)).to(dtype)
+    x = x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=1))
+    if eps:
+        x.mul_((torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True) / eps).clamp_(max=1))
+    x = x.to(dtype)
     short, long = sorted(x.shape[1:])
     tall = x.shape[1] > short
     # A step on X costs two products with the long side; one on R, three more with the short.
