@@ -153,7 +153,7 @@ class WeightedMean(WeightedSum):
 
 @register
 class Add(_Combination):
-    """`a + b` for the operands `[a, b]`, or `u + b` for `b` alone."""
+    """Adds: `a + b` for the operands `[a, b]`, or the update plus `b` for `b` alone."""
 
     binary = True
     example = _example("Add", "Adam")
@@ -161,7 +161,7 @@ class Add(_Combination):
 
 @register
 class Sub(_Combination):
-    """`a - b` for the operands `[a, b]`, or `u - b` for `b` alone."""
+    """Subtracts: `a - b` for the operands `[a, b]`, or the update minus `b` for `b` alone."""
 
     operation = torch.sub
     binary = True
@@ -170,7 +170,7 @@ class Sub(_Combination):
 
 @register
 class Mul(_Combination):
-    """`a * b` for the operands `[a, b]`, or `u * b` for `b` alone."""
+    """Multiplies: `a * b` for the operands `[a, b]`, or the update times `b` for `b` alone."""
 
     operation = torch.mul
     binary = True
@@ -179,7 +179,7 @@ class Mul(_Combination):
 
 @register
 class Div(_Combination):
-    """`a / b` for the operands `[a, b]`, or `u / b` for `b` alone.
+    """Divides: `a / b` for the operands `[a, b]`, or the update over `b` for `b` alone.
 
     Nothing guards a zero in `b`: end its chain with `{Add: 1e-8}`.
     """
@@ -198,7 +198,7 @@ class Div(_Combination):
 
 @register
 class Pow(_Combination):
-    """`a ^ b` for the operands `[a, b]`, or `u ^ b` for `b` alone.
+    """Raises to a power: `a ^ b` for the operands `[a, b]`, or the update to the `b` for `b` alone.
 
     As in torch, a negative `a` to a fractional power is NaN.
     """

@@ -30,7 +30,7 @@ from optzero.nodes.arithmetic.ranges import not_below
 
 @register
 class Abs(Pointwise):
-    """`abs(u)`."""
+    """The absolute value of each entry of the update."""
 
     example = {"lr": 0.01, "chain": ["Adam", "Abs", "GradSign"]}
 
@@ -40,7 +40,7 @@ class Abs(Pointwise):
 
 @register
 class Sign(Pointwise):
-    """`sign(u)`, which is 0 at 0. Alone, it is signSGD (Bernstein et al., 2018).
+    """The sign of each entry of the update, 0 at 0. Alone, it is signSGD (Bernstein et al., 2018).
 
     - Bernstein et al., 2018: <https://arxiv.org/abs/1802.04434>
     """
@@ -53,7 +53,7 @@ class Sign(Pointwise):
 
 @register
 class Exp(Pointwise):
-    """`exp(u)`."""
+    """The exponential of each entry of the update."""
 
     example = {"lr": 0.01, "chain": ["Adam", "Exp", {"Sub": 1}]}
 
@@ -63,7 +63,7 @@ class Exp(Pointwise):
 
 @register
 class Sqrt(Pointwise):
-    """`sqrt(u)`, which is NaN where `u` is negative."""
+    """The square root of each entry of the update, which is NaN for a negative one."""
 
     example = {"lr": 0.01, "chain": ["Abs", "Sqrt", "GradSign"]}
 
@@ -73,7 +73,7 @@ class Sqrt(Pointwise):
 
 @register
 class Negate(Pointwise):
-    """`-u`. Alone, it maximises the loss."""
+    """Negates the update. Alone, it maximises the loss."""
 
     example = {"lr": 0.01, "chain": [{"Sum": [{"Mul": 2}, ["Previous", "Negate"]]}]}
 
@@ -83,7 +83,7 @@ class Negate(Pointwise):
 
 @register
 class Reciprocal(Pointwise):
-    """`1 / (u + eps)`."""
+    """The reciprocal of each entry of the update: `1 / (u + eps)`."""
 
     eps: Epsilon = Field(0.0, description="Added to the update.")
     shorthand = "eps"
@@ -158,7 +158,7 @@ class CustomUnaryOperation(Pointwise):
 
 @register
 class UnaryParameterwiseLambda(PerTensor):
-    """`fn(u)`, for each tensor in its own shape. `fn` is given a copy, which it may change."""
+    """Applies `fn` to each tensor of the update, in its own shape. `fn` gets a copy to change."""
 
     fn: Function = Field(description="A function from a tensor to one of the same shape.")
     shorthand = "fn"
@@ -171,7 +171,7 @@ class UnaryParameterwiseLambda(PerTensor):
 
 @register
 class UnaryLambda(WholeVector):
-    """`fn(tensors)`, for the list of all the update's tensors: copies, which `fn` may change.
+    """Applies `fn` to the list of all the update's tensors. They are copies, which it may change.
 
     One of torch's elementwise functions, such as `tanh`, is applied to each.
     """

@@ -4,7 +4,7 @@ from pydantic import AfterValidator, ValidationInfo
 
 
 def not_below(lower: str) -> AfterValidator:
-    """Annotates the upper end. `lower` names the other, which must be declared first."""
+    """A validator for a range's upper end. `lower` names the other field, declared before it."""
 
     def check(high: float, info: ValidationInfo) -> float:
         if high < info.data.get(lower, high):

@@ -31,7 +31,7 @@ from optzero.nodes.arithmetic.ranges import not_below
 
 @register
 class Identity(Pointwise):
-    """`u`, unchanged."""
+    """Passes the update on unchanged."""
 
     aliases = ("NoOp",)
 
@@ -41,17 +41,17 @@ class Identity(Pointwise):
 
 @register
 class Update(Identity):
-    """`u`: the name for it among operands such as Grad and Params."""
+    """The update itself: Identity, under a name that reads well beside Grad and Params."""
 
 
 @register
 class Clone(Identity):
-    """`u`. No node writes to its input, so a copy is as good as the update itself."""
+    """Passes the update on unchanged. No node writes to its input, so no copy is needed."""
 
 
 @register
 class Grad(Pointwise):
-    """`g`, whatever the update has become."""
+    """The gradient, whatever earlier nodes have made of the update."""
 
     traits = Trait.IGNORES_SCALE
     example = {"lr": 0.01, "chain": ["Adam", {"Add": "Grad"}]}
@@ -63,7 +63,7 @@ class Grad(Pointwise):
 
 @register
 class Params(Pointwise):
-    """`p`, the parameters."""
+    """The parameters, in place of the update."""
 
     traits = Trait.IGNORES_SCALE
     example = {"lr": 0.01, "chain": [{"Add": [["Params", {"Mul": 0.1}]]}]}
@@ -75,7 +75,7 @@ class Params(Pointwise):
 
 @register
 class Zeros(Pointwise):
-    """Zeros."""
+    """A tensor of zeros, in place of the update."""
 
     example = {"lr": 0.01, "chain": [{"Split": {"match": {"max_ndim": 1}, "then": "Zeros"}}]}
 
@@ -85,7 +85,7 @@ class Zeros(Pointwise):
 
 @register
 class Ones(Pointwise):
-    """Ones."""
+    """A tensor of ones, in place of the update."""
 
     traits = Trait.IGNORES_SCALE
     example = {"lr": 0.01, "chain": ["Ones", "GradSign"]}
@@ -96,7 +96,7 @@ class Ones(Pointwise):
 
 @register
 class Fill(Pointwise):
-    """`value` in every entry."""
+    """A tensor filled with `value`, in place of the update."""
 
     value: Real = Field(description="The constant.")
     shorthand = "value"

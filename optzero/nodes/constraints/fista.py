@@ -23,8 +23,9 @@ from optzero.authoring import (
 
 @register
 class FISTA(Search):
-    """Steps to `prox(y - t ∇f(y))` from `y = p + β (p - p₋)`, with the `Proximal` nodes as `prox`.
+    """FISTA: accelerated proximal gradient steps, under any constraint or penalty.
 
+    It steps to `prox(y - t ∇f(y))` from `y = p + β (p - p₋)`, with the `Proximal` nodes as `prox`.
     Beck and Teboulle, 2009. The size `t` starts at `lr`, and is halved until `1/t` covers the
     curvature along the step. `β` restarts when the step turns against the momentum (O'Donoghue and
     Candès, 2015). It takes the objective's own gradient, and so ignores its input.

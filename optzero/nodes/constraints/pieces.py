@@ -10,7 +10,10 @@ from optzero.authoring import Proximal, ProximalState, Trait, linalg
 
 
 class ByPieces(Proximal):
-    """A row holds the weights of one output. A vector is one row, and so is a whole `tensor`."""
+    """The base of constraints that act on each row, or each tensor, by itself.
+
+    A row holds the weights of one output. A vector is one row, and so is a whole `tensor`.
+    """
 
     per: Literal["tensor", "row"] = Field(
         "tensor", description="Whether it holds for each tensor, or for each output's weights."

@@ -13,7 +13,7 @@ from optzero.nodes.constraints.pieces import ByPieces, norms, onto_simplex
 
 @register
 class Ball(ByPieces):
-    """The nearest point whose `ord`-norm is at most `radius`.
+    """Projects the new parameters onto the ball in which their `ord`-norm is at most `radius`.
 
     It aims a rounding error inside, so that the stored parameters are within the ball in any dtype.
     """
@@ -56,7 +56,10 @@ class Ball(ByPieces):
 
 @register
 class Sphere(ByPieces):
-    """The nearest point whose Euclidean norm is `radius`. Zero goes to that with equal entries."""
+    """Projects the new parameters onto the sphere of Euclidean norm `radius`.
+
+    Zero goes to the point with equal entries.
+    """
 
     radius: Positive = Field(1.0, description="The norm.")
     shorthand = "radius"
@@ -69,7 +72,7 @@ class Sphere(ByPieces):
 
 @register
 class Simplex(ByPieces):
-    """The nearest point whose entries are not negative and add up to `total`."""
+    """Projects the new parameters onto the simplex: no entry negative, and a sum of `total`."""
 
     total: Positive = Field(1.0, description="The sum.")
     shorthand = "total"

@@ -12,10 +12,12 @@ from optzero.nodes.line_search.line import Line, LineSearch, Outcome, is_finite
 
 @register
 class Backtracking(LineSearch):
-    """Shortens the step until `φ(t) <= φ(0) + c1*t*φ'(0)`. Its trials need no gradient.
+    """A backtracking line search, which shortens the step until the loss falls enough.
 
-    Armijo, 1966. It stops with `armijo`; or with `max_evals` or `rounding`, taking its lowest trial
-    if that is below the start; or at once with `stationary`, `no_step` or `non_finite`.
+    With `φ(t)` the loss at step size `t`, it asks for `φ(t) <= φ(0) + c1*t*φ'(0)`. Its trials need
+    no gradient. Armijo, 1966. It stops with `armijo`; or with `max_evals` or `rounding`, taking its
+    lowest trial if that is below the start; or at once with `stationary`, `no_step` or
+    `non_finite`.
 
     - Armijo, 1966: <https://doi.org/10.2140/pjm.1966.16.1>
     """

@@ -11,9 +11,10 @@ from optzero.authoring import Objective, Search, SearchRange, Stop, WholeVectorS
 
 
 class Line:
-    """`φ(t) = f(p - t*direction) - f(p)`. Its `slope` is `φ'(0)`.
+    """The change in the loss along one direction.
 
-    Under bounds, the direction loses what pushes against one, and the line ends at `t = reach`.
+    `φ(t) = f(p - t*direction) - f(p)`. Its `slope` is `φ'(0)`. Under bounds, the direction loses
+    what pushes against one, and the line ends at `t = reach`.
     """
 
     def __init__(self, origin: Objective, direction: Tensor) -> None:
@@ -102,7 +103,7 @@ class LineSearch(Search):
 
 
 def is_finite(trial: Objective) -> bool:
-    """A loss that levels off may be finite at parameters that are not."""
+    """Whether the loss and the point are both finite. A loss that levels off can hide the point."""
     return math.isfinite(_largest(trial.point)) and math.isfinite(trial.value)
 
 

@@ -24,10 +24,12 @@ class Sample(NamedTuple):
 
 @register
 class StrongWolfe(LineSearch):
-    """Finds a step with `φ(t) <= φ(0) + c1*t*φ'(0)` and `abs(φ'(t)) <= c2*abs(φ'(0))`.
+    """A line search for a step that meets the strong Wolfe conditions.
 
-    Moré and Thuente, 1994. Where the loss changes by less than its rounding error, the change is
-    estimated from the slopes (Hager and Zhang, 2005). A trial that is not finite counts as too far.
+    With `φ(t)` the loss at step size `t`, they are `φ(t) <= φ(0) + c1*t*φ'(0)` and
+    `abs(φ'(t)) <= c2*abs(φ'(0))`. Moré and Thuente, 1994. Where the loss changes by less than its
+    rounding error, the change is estimated from the slopes (Hager and Zhang, 2005). A trial that is
+    not finite counts as too far.
 
     It stops with `wolfe`; or with `boundary`, if the loss is still falling at a bound; or with
     `max_evals` or `rounding`, taking its lowest trial if that is below the start; or at once with
@@ -104,7 +106,7 @@ class Bracket:
         return min(ends) < t < max(ends)
 
     def narrow(self, sample: Sample, tilt: float) -> float:
-        """Takes a trial in, and gives the next step to try. It judges `φ(t) - tilt*t`."""
+        """Adds a trial to the bracket, and returns the next step to try, for `φ(t) - tilt*t`."""
         best, new = self.best.tilted(tilt), sample.tilted(tilt)
         t = _next_trial(best, new, self._other.tilted(tilt) if self._other else None)
         if new.value > best.value:
@@ -121,7 +123,7 @@ class Bracket:
 
 
 def _next_trial(best: Sample, new: Sample, other: Sample | None) -> float:
-    """The four cases of the paper's section 4. NaN asks for bisection."""
+    """The next step size, by the four cases in section 4 of Moré and Thuente. NaN means bisect."""
     span = new.t - best.t
     if new.value == math.inf:
         return best.t + span * (0.5 if best.t else 0.1)

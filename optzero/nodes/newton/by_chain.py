@@ -24,11 +24,12 @@ from optzero.nodes.newton.system import NewtonSystem
 
 @register
 class NewtonSolver(NewtonSystem):
-    """Solves `(H + reg*I) x = u` by running the chain `solver` on `mean(((H + reg*I) x - u)²)`.
+    """Newton's method, with its equations solved by another chain.
 
-    A value costs one product with `H`, and a gradient one more. The solver sees `u` divided by
-    its largest entry, so that it treats small gradients like large ones. The result is the best
-    point that it found. For such inexact steps see Dembo, Eisenstat and Steihaug, 1982.
+    It solves `(H + reg*I) x = u` by running the chain `solver` on `mean(((H + reg*I) x - u)²)`. A
+    value costs one product with `H`, and a gradient one more. The solver sees `u` divided by its
+    largest entry, so that it treats small gradients like large ones. The result is the best point
+    that it found. For such inexact steps see Dembo, Eisenstat and Steihaug, 1982.
 
     - Dembo, Eisenstat and Steihaug, 1982: <https://doi.org/10.1137/0719025>
     """

@@ -26,10 +26,11 @@ Method = Literal[
 
 @register
 class ScipyNewtonCG(NewtonSystem):
-    """Solves `H x = u` by a solver of `scipy.sparse.linalg` (Virtanen et al., 2020).
+    """Newton's method, with its equations solved by SciPy.
 
-    SciPy works in float64 on the host, and the products stay on the parameters' device. After a
-    breakdown the result is zero, with a warning. Needs the `lab` extra.
+    It solves `H x = u` by a solver of `scipy.sparse.linalg` (Virtanen et al., 2020). SciPy works in
+    float64 on the host, and the products stay on the parameters' device. After a breakdown the
+    result is zero, with a warning. Needs the `lab` extra.
 
     - Virtanen et al., 2020: <https://arxiv.org/abs/1907.10121>
     """
@@ -45,7 +46,7 @@ class ScipyNewtonCG(NewtonSystem):
     @field_validator("kwargs")
     @classmethod
     def _tried(cls, kwargs: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
-        """SciPy is the judge of its own keywords: it solves one equation with them."""
+        """Validates the options for SciPy's solver by solving one small equation with them."""
         if not kwargs or "solver" not in info.data:
             return kwargs
         kwargs = {name: _number(value) for name, value in kwargs.items()}
@@ -84,7 +85,7 @@ _SIZED = ("M", "M1", "M2", "callback")
 
 
 def _number(value: Any) -> Any:
-    """PyYAML reads 1e-8 as text."""
+    """An option as a number, if it spells one. PyYAML reads 1e-8 as text."""
     try:
         return float(value) if isinstance(value, str) else value
     except ValueError:

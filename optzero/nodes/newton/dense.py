@@ -24,10 +24,11 @@ from optzero.nodes.newton.system import NewtonSystem
 
 @register
 class Newton(NewtonSystem, Dense):
-    """`(H + reg*I)⁻¹ u`, by Cholesky where the matrix is positive, and else by eigenvalues.
+    """Newton's method with the dense Hessian `H`: `(H + reg*I)⁻¹ u`.
 
-    Negative ones count by their magnitude, so that the result leads downhill (Nocedal and Wright,
-    2006, section 3.4). The part of `u` in which there is no curvature is left as it is.
+    It solves by Cholesky where the matrix is positive definite, and else by eigenvalues. Negative
+    ones count by their magnitude, so that the result leads downhill (Nocedal and Wright, 2006,
+    section 3.4). The part of `u` in which there is no curvature is left as it is.
 
     - Nocedal and Wright, 2006: <https://doi.org/10.1007/978-0-387-40065-5>
     """

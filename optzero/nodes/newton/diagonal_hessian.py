@@ -61,10 +61,11 @@ class AdaHessian(Pointwise):
 
 @register
 class SophiaH(UsesHessian, WholeVector):
-    """`m / max(gamma * D, eps)`, clipped to [-1, 1], so that flat or concave weights step by sign.
+    """Sophia: momentum divided by an estimate `D` of the Hessian's diagonal, and clipped.
 
-    `m` averages `u`. At t = 1, 1 + `update_freq` and so on, `D` averages `z * H z` over random `z`.
-    Liu et al., 2024, algorithm 3 with Hutchinson's estimator.
+    It gives `m / max(gamma * D, eps)`, clipped to [-1, 1], so that flat or concave weights step by
+    sign. `m` averages `u`. At t = 1, 1 + `update_freq` and so on, `D` averages `z * H z` over
+    random `z`. Liu et al., 2024, algorithm 3 with Hutchinson's estimator.
 
     - Liu et al., 2024: <https://arxiv.org/abs/2305.14342>
     """

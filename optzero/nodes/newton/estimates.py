@@ -21,10 +21,11 @@ from optzero.authoring import (
 
 @register
 class RandomHvp(UsesHessian, WholeVector):
-    """The mean of `H z` over random `z`, or of `z * H z`, held between refreshes.
+    """Averages products of the Hessian `H` with random vectors.
 
-    With entries of variance 1 the latter estimates the Hessian's diagonal (Hutchinson, 1989;
-    Bekas, Kokiopoulou and Saad, 2007).
+    It gives the mean of `H z` over random `z`, or of `z * H z`, held between refreshes. With
+    entries of variance 1 the latter estimates the Hessian's diagonal (Hutchinson, 1989; Bekas,
+    Kokiopoulou and Saad, 2007).
 
     - Hutchinson, 1989: <https://doi.org/10.1080/03610918908812806>
     - Bekas, Kokiopoulou and Saad, 2007: <https://doi.org/10.1016/j.apnum.2007.01.003>
@@ -54,9 +55,10 @@ class RandomHvp(UsesHessian, WholeVector):
 
 @register
 class HpuEstimate(Pointwise):
-    """`y / max(‖s‖, 1e-8)`, with `y` the change in `u` and `s` that in `p`; 0 at first.
+    """Estimates a Hessian-vector product from the last two steps.
 
-    By the secant equation this is the Hessian's product with the direction of the last step.
+    It gives `y / max(‖s‖, 1e-8)`, with `y` the change in `u` and `s` that in `p`; 0 at first. By
+    the secant equation this is the Hessian's product with the direction of the last step.
     """
 
     slots = {"last_update": zeros, "last_param": zeros.positional}

@@ -22,11 +22,12 @@ from optzero.authoring import (
 
 @register
 class GaussNewton(WholeVector, Dense):
-    """`(JᵀJ + reg*I)⁺ u / 2`, for a closure that returns residuals `r` with Jacobian `J`.
+    """The Gauss-Newton method for sums of squares.
 
-    The loss is `sum(r**2)`, so for the gradient this is the shortest `x` that minimises
-    `‖J x - r‖` (Nocedal and Wright, 2006, section 10.3). It comes from the singular values of `J`,
-    never from `JᵀJ`. Ahead of TrustCG not even `J` is formed.
+    It gives `(JᵀJ + reg*I)⁺ u / 2`, for a closure that returns residuals `r` with Jacobian `J`. The
+    loss is `sum(r**2)`, so for the gradient this is the shortest `x` that minimises `‖J x - r‖`
+    (Nocedal and Wright, 2006, section 10.3). It comes from the singular values of `J`, never from
+    `JᵀJ`. Ahead of TrustCG not even `J` is formed.
 
     - Nocedal and Wright, 2006: <https://doi.org/10.1007/978-0-387-40065-5>
     """

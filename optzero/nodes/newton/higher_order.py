@@ -32,11 +32,12 @@ _NOISE = 4  # Roundings per row.
 
 @register
 class NewtonNewton(SolvesOrOffers, Dense):
-    """Solves `H x = g`, then `J x' = x` with `J` the Jacobian of `x(p)`, for `order - 1` solves.
+    """Newton's method applied to its own step, with derivatives of higher order.
 
-    It seeks a root of Newton's step, and so converges quickly also where the Hessian vanishes at
-    the minimum (Schröder, 1870). The right-hand side is the gradient, whatever the update. A
-    singular system is solved by least squares. Its curvature is the product of its matrices.
+    It solves `H x = g`, then `J x' = x` with `J` the Jacobian of `x(p)`, for `order - 1` solves. It
+    seeks a root of Newton's step, and so converges quickly also where the Hessian vanishes at the
+    minimum (Schröder, 1870). The right-hand side is the gradient, whatever the update. A singular
+    system is solved by least squares. Its curvature is the product of its matrices.
 
     - Schröder, 1870: <https://doi.org/10.1007/BF01444024>
     """

@@ -43,10 +43,11 @@ class TruncatedNewton(NewtonSystem):
 
 @register
 class NewtonCG(TruncatedNewton):
-    """Solves `(H + reg*I) x = u` by conjugate gradients or MINRES (Dembo and Steihaug, 1983).
+    """Truncated Newton: Newton's method from Hessian-vector products, with no matrix.
 
-    At negative curvature it gives its last iterate, or `u` if there is none. Ahead of a trust
-    region it only offers the products, and that node solves and counts them.
+    It solves `(H + reg*I) x = u` by conjugate gradients or MINRES (Dembo and Steihaug, 1983). At
+    negative curvature it gives its last iterate, or `u` if there is none. Ahead of a trust region
+    it only offers the products, and that node solves and counts them.
 
     - Dembo and Steihaug, 1983: <https://doi.org/10.1007/BF02592055>
     """
@@ -73,8 +74,9 @@ class NewtonCG(TruncatedNewton):
 
 @register
 class NystromPCG(TruncatedNewton):
-    """Solves `(H + reg*I) x = u` by conjugate gradients, preconditioned by a random sketch of `H`.
+    """Truncated Newton with a Nyström preconditioner.
 
+    It solves `(H + reg*I) x = u` by conjugate gradients, preconditioned by a random sketch of `H`.
     The sketch removes the largest eigenvalues, which saves products where the spectrum falls
     quickly (Frangella, Tropp and Udell, 2023). Negative curvature ends the solve, as in NewtonCG.
 

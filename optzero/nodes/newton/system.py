@@ -37,7 +37,10 @@ class SolvesOrOffers(WholeVector):
 
 
 class NewtonSystem(UsesHessian, SolvesOrOffers):
-    """Solves `H x = u`, and counts its products with `H` in the slot `hessian_products`."""
+    """The base of nodes that solve Newton's equations by products with the Hessian `H`.
+
+    It solves `H x = u`, and counts its products with `H` in the slot `hessian_products`.
+    """
 
     inner: Inner = Field((), description="Turns the update into the right-hand side.")
     honours = "separable"

@@ -22,7 +22,7 @@ from optzero.nodes.norms.measuring import ByNorm, MayTakeRows
 
 @register
 class ClipNorm(ByNorm):
-    """`u * min(1, max_norm / (‖u‖ + 1e-6))` (Pascanu et al., 2013).
+    """Clips the update's norm: `u * min(1, max_norm / (‖u‖ + 1e-6))` (Pascanu et al., 2013).
 
     Equal to `torch.nn.utils.clip_grad_norm_`, but it leaves `.grad` alone.
 
@@ -55,7 +55,7 @@ class ClipValue(Pointwise):
 
 @register
 class Normalize(ByNorm):
-    """`u * norm / max(‖u‖, eps)`: the update's direction, at a fixed length."""
+    """Scales the update to a fixed norm: `u * norm / max(‖u‖, eps)`."""
 
     norm: Positive = Field(1, description="The norm of the result.")
     eps: Floor = Field(1e-12, description="Floor on the norm that is divided by.")

@@ -15,7 +15,7 @@ NormOrder = Annotated[
 
 
 class MayTakeRows(Pointwise):
-    """A pointwise node that can measure each row of a matrix by itself.
+    """A pointwise node that can also take the norm of each row of a matrix.
 
     It is then not fused, but given stacks of matrices, and every measure is of one row.
     """

@@ -22,7 +22,7 @@ from optzero.authoring import (
 
 @register
 class UpdateFloor(PerTensor):
-    """`u * max(1, ratio * ‖p‖ / ‖u‖)`: however large the weights grow, the step keeps up.
+    """Keeps the update from becoming tiny beside the weights: `u * max(1, ratio * ‖p‖ / ‖u‖)`.
 
     A row is one index of a tensor's first axis, and a vector is one row. Zeros stay zeros.
     """
@@ -48,9 +48,10 @@ class UpdateFloor(PerTensor):
 
 @register
 class RadialBrake(PerTensor):
-    """Multiplies the part of `u` along `p` by `outward`, in each tensor whose norm it would grow.
+    """Damps the part of the update that makes a weight's norm grow.
 
-    A step across `p` lengthens it too, in the second order. `pin` takes that back: the new norm is
+    It multiplies the part of `u` along `p` by `outward`, in each tensor whose norm it would grow. A
+    step across `p` lengthens it too, in the second order. `pin` takes that back: the new norm is
     what the part along `p` alone would give. That holds for a step of `lr` times the result, or of
     the result itself after `LR`, so a factor such as `Warmup` belongs before this node.
     """
@@ -85,10 +86,11 @@ class RadialBrake(PerTensor):
 
 @register
 class Hyperball(Pointwise):
-    """Steps by `lr * R * u / ‖u‖`, then returns to the sphere of radius `R`, tensor by tensor.
+    """Keeps each tensor on the sphere of its first norm.
 
-    `R` is the tensor's norm at its first step, so no weight decay is needed. A tensor that starts
-    at zero has no sphere, and steps by `lr * u`. Wen et al., 2025.
+    It steps by `lr * R * u / ‖u‖`, then returns to the sphere of radius `R`, tensor by tensor. `R`
+    is the tensor's norm at its first step, so no weight decay is needed. A tensor that starts at
+    zero has no sphere, and steps by `lr * u`. Wen et al., 2025.
     """
 
     relative: bool = Field(True, description="If false, the step before the return is `lr * u`.")

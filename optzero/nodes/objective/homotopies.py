@@ -58,7 +58,7 @@ class _Homotopy(Reshaping):
 
 @register
 class SquareHomotopy(_Homotopy):
-    """Later nodes minimise `f * abs(f)`."""
+    """Has later nodes minimise the signed square of the loss, `f * abs(f)`."""
 
     def transform(self, loss: Tensor, start: Tensor) -> Tensor:
         return loss * loss.abs()
@@ -66,7 +66,7 @@ class SquareHomotopy(_Homotopy):
 
 @register
 class SqrtHomotopy(_Homotopy):
-    """Later nodes minimise `sqrt(f + 1e-12)`. A negative loss is an error."""
+    """Has later nodes minimise the loss's root, `sqrt(f + 1e-12)`. A negative loss is an error."""
 
     def transform(self, loss: Tensor, start: Tensor) -> Tensor:
         return (loss + _SHIFT).sqrt()
@@ -74,7 +74,7 @@ class SqrtHomotopy(_Homotopy):
 
 @register
 class ExpHomotopy(_Homotopy):
-    """Later nodes minimise `exp(f)`. A loss at which that overflows is an error."""
+    """Has later nodes minimise the exponential of the loss. An overflow is an error."""
 
     example = {"lr": 0.01, "chain": ["ExpHomotopy", "Adam"]}
 
@@ -84,7 +84,7 @@ class ExpHomotopy(_Homotopy):
 
 @register
 class LogHomotopy(_Homotopy):
-    """Later nodes minimise `log(f + 1e-12)`. A negative loss is an error."""
+    """Has later nodes minimise the loss's log, `log(f + 1e-12)`. A negative loss is an error."""
 
     def transform(self, loss: Tensor, start: Tensor) -> Tensor:
         return (loss + _SHIFT).log()
@@ -92,7 +92,7 @@ class LogHomotopy(_Homotopy):
 
 @register
 class LambdaHomotopy(_Homotopy):
-    """Later nodes minimise `fn(f)`. A loss at which that or its slope is not finite is an error."""
+    """Has later nodes minimise `fn(loss)`. A value or slope that is not finite is an error."""
 
     fn: Function = Field(description="A differentiable function of the loss, such as `log1p`.")
     shorthand = "fn"
@@ -105,7 +105,10 @@ class LambdaHomotopy(_Homotopy):
 
 @register
 class FixedLossHomotopy(_Homotopy):
-    """Later nodes minimise `value * f / max(abs(f0), 1e-12)`, `f0` being where the step began."""
+    """Rescales the loss `f` so that it has the magnitude `value` where each step begins.
+
+    Later nodes minimise `value * f / max(abs(f0), 1e-12)`, `f0` being where the step began.
+    """
 
     value: Positive = Field(1.0, description="The size of the new loss where each step begins.")
     shorthand = "value"

@@ -30,7 +30,7 @@ class _ByLoss(Pointwise):
 
 @register
 class FillLoss(_ByLoss):
-    """`alpha * f` in every entry."""
+    """A tensor filled with `alpha` times the loss, in place of the update."""
 
     traits = Trait.LOSS | Trait.IGNORES_SCALE
     example = {"lr": 0.01, "chain": ["FillLoss", "GradSign"]}
@@ -49,7 +49,7 @@ class _ScaleByLoss(_ByLoss):
 
 @register
 class MulByLoss(_ScaleByLoss):
-    """`u * max(abs(alpha * f), min_value)`."""
+    """Multiplies the update by the loss `f`: `u * max(abs(alpha * f), min_value)`."""
 
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
         return update * self.factor(state)
@@ -57,7 +57,7 @@ class MulByLoss(_ScaleByLoss):
 
 @register
 class DivByLoss(_ScaleByLoss):
-    """`u / max(abs(alpha * f), min_value)`."""
+    """Divides the update by the loss `f`: `u / max(abs(alpha * f), min_value)`."""
 
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
         return update / self.factor(state)

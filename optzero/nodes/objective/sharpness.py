@@ -22,9 +22,10 @@ from optzero.authoring import (
 
 @register
 class SAM(Reshaping):
-    """Later nodes get the gradient at `p + rho * g / ‖g‖`, which costs a second evaluation.
+    """Sharpness-aware minimisation: descends on the worst loss within the distance `rho`.
 
-    Foret et al., 2021.
+    Later nodes get the gradient at `p + rho * g / ‖g‖`, which costs a second evaluation. Foret et
+    al., 2021.
 
     - Foret et al., 2021: <https://arxiv.org/abs/2010.01412>
     """
@@ -72,9 +73,10 @@ class ASAM(SAM):
 
 @register
 class MomentumSAM(Pointwise):
-    """Steps by `lr * u`, and has the next gradient taken a further `rho * u / ‖u‖` along.
+    """Sharpness-aware minimisation along the update, with one gradient for each step.
 
-    After a momentum this is Momentum-SAM (Becker et al., 2024), which unlike SAM needs no second
+    It steps by `lr * u`, and has the next gradient taken a further `rho * u / ‖u‖` along. After a
+    momentum this is Momentum-SAM (Becker et al., 2024), which unlike SAM needs no second
     evaluation. `opt.eval()` takes the displacement off the parameters.
     """
 

@@ -91,10 +91,11 @@ def _movable(at: Objective) -> Iterator[int]:
 
 @register
 class SPSA(_Differences):
-    """The mean over random directions `z` of `z` times the slope along `z`, over `z`'s variance.
+    """Simultaneous perturbation: estimates the gradient from the loss along random directions.
 
-    Its expectation is the gradient, at a cost that does not depend on the number of variables.
-    Within a step the directions stay the same, so a search sees one function. Spall, 1992.
+    It is the mean over directions `z` of `z` times the slope along `z`, over `z`'s variance. Its
+    expectation is the gradient, at a cost that does not depend on the number of variables. Within a
+    step the directions stay the same, so a search sees one function. Spall, 1992.
 
     - Spall, 1992: <https://doi.org/10.1109/9.119632>
     """

@@ -103,17 +103,17 @@ def stacked(slot: Tensor) -> Tensor:
 
 
 def into(bases: Sides, matrices: Tensor) -> Tensor:
-    """`Q_Lᵀ U Q_R`."""
+    """Rotates matrices into the eigenbasis: `Q_Lᵀ U Q_R`."""
     return out_of({side: basis.mT for side, basis in bases.items()}, matrices)
 
 
 def out_of(bases: Sides, matrices: Tensor) -> Tensor:
-    """`Q_L U Q_Rᵀ`."""
+    """Rotates matrices back out of the eigenbasis: `Q_L U Q_Rᵀ`."""
     for side, basis in bases.items():
         matrices = linalg.multiplied(matrices, basis, side)
     return matrices
 
 
 def _along(side: int, stacks: Sequence[Tensor]) -> list[Tensor]:
-    """The stacks that vary along a side. One number for each row does not along the columns."""
+    """Those of the stacks that vary along a side, and so must follow its basis."""
     return [stack for stack in stacks if stack.shape[1 + side] > 1]

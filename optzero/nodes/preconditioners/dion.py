@@ -23,12 +23,13 @@ from optzero.authoring import (
 
 @register
 class Dion(PerTensor):
-    """`sqrt(rows/columns) P Qᵀ`, from one step of power iteration on the momentum `B = M + U`.
+    """Dion: orthonormal steps of low rank, with error feedback.
 
-    `P` is an orthonormal basis of `B Q`, and the new `Q` is `R = Bᵀ P` with unit columns. What the
-    step leaves out stays in the momentum: `M = B - (1 - momentum) P Rᵀ`. Ahn et al., 2025. `U` is
-    the update as a matrix, its first axis by all the others, and `Q` starts at random. A `B` of
-    lower rank than `rank` gives a step of its own rank.
+    It gives `sqrt(rows/columns) P Qᵀ`, from one step of power iteration on the momentum
+    `B = M + U`. `P` is an orthonormal basis of `B Q`, and the new `Q` is `R = Bᵀ P` with unit
+    columns. What the step leaves out stays in the momentum: `M = B - (1 - momentum) P Rᵀ`. Ahn et
+    al., 2025. `U` is the update as a matrix, its first axis by all the others, and `Q` starts at
+    random. A `B` of lower rank than `rank` gives a step of its own rank.
     """
 
     rank: Annotated[int, SearchRange(4, 512, log=True)] = Field(

@@ -14,8 +14,9 @@ from optzero.nodes.preconditioners.refresh import is_due
 
 @register
 class Eigenbasis(KeepsBases, Projection):
-    """Runs `modules` on `Q_Lᵀ U Q_R`, the `Q` being eigenbases of the row and column statistics.
+    """Runs any chain in the eigenbasis of Shampoo's statistics, as SOAP runs Adam.
 
+    It runs `modules` on `Q_Lᵀ U Q_R`, the `Q` being eigenbases of the row and column statistics.
     Around Adam it is SOAP (Vyas et al., 2024), and with `statistics: kl` KL-SOAP (Lin et al.,
     2025). `U` is the update as a matrix: its first axis by all the others. The first step only
     finds the bases: the chain rests, and the result is zero. When the bases turn, the chain's

@@ -25,7 +25,7 @@ from optzero.nodes.preconditioners.shampoo import OuterProducts
 
 @register
 class FullMatrixAdagrad(OuterProducts, Dense):
-    """`G^(-1/2) u`, with `G` the sum of `u uᵀ` over the flattened updates.
+    """Full-matrix Adagrad: `G^(-1/2) u`, with `G` the sum of `u uᵀ` over the flattened updates.
 
     Duchi et al., 2011. Where `G` is singular, its null space is left out.
 

@@ -22,12 +22,13 @@ from optzero.nodes.preconditioners.refresh import FAILURES, adopt, is_due
 
 @register
 class GaLore(Projection):
-    """Runs `modules` on `U Qᵀ`, where the rows of `Q` are leading right singular vectors of `U`.
+    """GaLore: runs any chain in a low-rank subspace of each matrix, so its state is small.
 
+    It runs `modules` on `U Qᵀ`, where the rows of `Q` are leading right singular vectors of `U`.
     Zhao et al., 2024. `U` is the update as a matrix, its first axis by all the others. A wide one
     is projected from the left instead, and a vector is passed on whole. The chain keeps its state
-    when the subspace changes. The paper's factor `α` is a `StepSize` after this node. As in
-    the authors' package, the subspace is renewed at steps 1, `1 + update_freq`, and so on;
+    when the subspace changes. The paper's factor `α` is a `StepSize` after this node. As in the
+    authors' package, the subspace is renewed at steps 1, `1 + update_freq`, and so on;
     pytorch_optimizer renews it a step earlier. Unlike either, an update of lower rank than `rank`
     gives no arbitrary further directions: those come from the updates that follow.
 

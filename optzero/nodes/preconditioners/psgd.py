@@ -28,13 +28,14 @@ from optzero.nodes.preconditioners.whitening import fitted, sandwiched, solved, 
 
 @register
 class PSGDKron(PerTensor):
-    """`P_L U P_R`, with each `P = Qᵀ Q` fitted so that the result's entries are white.
+    """PSGD with a Kronecker-factored whitening preconditioner.
 
-    Li, 2018; Pooladzandi and Li, 2024. With random `V`, `A = Q_L U Q_Rᵀ` and `B = Q_L⁻ᵀ V Q_R⁻¹`,
-    a fit takes `precond_lr * triu(A Aᵀ - B Bᵀ) Q_L / ‖A Aᵀ + B Bᵀ‖` from `Q_L`, and the like from
-    `Q_R`. `U` is the update as a matrix: its first axis by all the others. The factors start as
-    the multiple of the identity that gives the first input a mean square of 1. Vectors, and sides
-    over `max_dim`, have diagonal factors.
+    It gives `P_L U P_R`, with each `P = Qᵀ Q` fitted so that the result's entries are white. Li,
+    2018; Pooladzandi and Li, 2024. With random `V`, `A = Q_L U Q_Rᵀ` and `B = Q_L⁻ᵀ V Q_R⁻¹`, a fit
+    takes `precond_lr * triu(A Aᵀ - B Bᵀ) Q_L / ‖A Aᵀ + B Bᵀ‖` from `Q_L`, and the like from `Q_R`.
+    `U` is the update as a matrix: its first axis by all the others. The factors start as the
+    multiple of the identity that gives the first input a mean square of 1. Vectors, and sides over
+    `max_dim`, have diagonal factors.
 
     - Li, 2018: <https://arxiv.org/abs/1512.04202>
     - Pooladzandi and Li, 2024: <https://arxiv.org/abs/2402.04553>

@@ -46,8 +46,9 @@ class OuterProducts(PerTensor):
 
 @register
 class Shampoo(OuterProducts):
-    """`L^(-1/4) U R^(-1/4)` for a matrix, with `L` the sum of `U Uᵀ` and `R` that of `Uᵀ U`.
+    """Shampoo: preconditions each axis of a tensor by a matrix of its own.
 
+    It gives `L^(-1/4) U R^(-1/4)` for a matrix, with `L` the sum of `U Uᵀ` and `R` that of `Uᵀ U`.
     Gupta et al., 2018. In general each of the `k` axes of size 2 to `max_dim` has a statistic,
     which is raised to `-1/(2k)`. A tensor with no such axis gets diagonal Adagrad. A factorisation
     that fails is retried in float64; then the last root is kept; the third in a row is an error.

@@ -42,8 +42,9 @@ class _InEigenbasis(KeepsBases, PerTensor):
 
 @register
 class SOAP(_InEigenbasis):
-    """Adam on `Q_Lᵀ U Q_R`, the `Q` being eigenbases of the averages of `U Uᵀ` and `Uᵀ U`.
+    """SOAP: Adam in the eigenbasis of Shampoo's statistics.
 
+    It runs Adam on `Q_Lᵀ U Q_R`, the `Q` being eigenbases of the averages of `U Uᵀ` and `Uᵀ U`.
     Vyas et al., 2024. `U` is the update as a matrix: its first axis by all the others. The bases
     are refreshed by one step of orthogonal iteration. As in the authors' code, the first step only
     finds the bases and gives zero, and `eps` is added before the bias correction.
@@ -72,10 +73,11 @@ class SOAP(_InEigenbasis):
 
 @register
 class KLShampoo(_InEigenbasis):
-    """`L^(-1/2) M R^(-1/2)`, `M` the momentum, `L` the average of `U R⁻¹ Uᵀ / columns`, `R` alike.
+    """KL-Shampoo: Shampoo whose two factors are fitted to each other.
 
-    Lin et al., 2025: the Kronecker product nearest to the second moment in KL divergence, so it
-    needs no grafting. Each factor is an eigenbasis, refreshed as in SOAP, and eigenvalues, which
+    It gives `L^(-1/2) M R^(-1/2)`, `M` the momentum, `L` the average of `U R⁻¹ Uᵀ / columns`, `R`
+    alike. Lin et al., 2025: the Kronecker product nearest to the second moment in KL divergence, so
+    it needs no grafting. Each factor is an eigenbasis, refreshed as in SOAP, and eigenvalues, which
     are averaged at every step. A side that is not rotated has a diagonal factor. The first step
     only finds the bases, and gives zero. An input of zeros leaves the eigenvalues as they are.
 

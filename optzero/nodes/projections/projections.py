@@ -29,7 +29,7 @@ def _poured(tensors: list[Tensor], shapes: list[Shape]) -> list[Tensor]:
 
 
 class _Rearrangement(Projection):
-    """Keeps the entries and their order, so `shapes` says all."""
+    """A projection that keeps the entries and their order. A subclass defines only `shapes`."""
 
     def down(self, tensors: list[Tensor], state: ProjectionState) -> list[Tensor]:
         return _poured(tensors, self.shapes(state.shapes))

@@ -15,7 +15,11 @@ def _searched(name: str) -> dict[str, Any]:
 
 
 class ConjugateGradient(WholeVector):
-    """`d ← u + β d`. Since `d` is subtracted, it is the negative of the papers' direction."""
+    """The base of the nonlinear conjugate gradient methods.
+
+    The direction is `d ← u + β d`. Since `d` is subtracted, it is the negative of the papers'
+    direction.
+    """
 
     restart_overlap: Annotated[float, Field(gt=0), SearchRange(0.1, 1)] | None = Field(
         None,
@@ -49,9 +53,10 @@ class ConjugateGradient(WholeVector):
 
 @register
 class FletcherReeves(ConjugateGradient):
-    """`d ← u + β d`, with `β = ‖u‖² / ‖u₋‖²` and `u₋` the last input.
+    """Nonlinear conjugate gradients by the rule of Fletcher and Reeves.
 
-    Fletcher and Reeves, 1964.
+    The direction is `d ← u + β d`, with `β = ‖u‖² / ‖u₋‖²` and `u₋` the last input. Fletcher and
+    Reeves, 1964.
 
     - Fletcher and Reeves, 1964: <https://doi.org/10.1093/comjnl/7.2.149>
     - Powell, 1977: <https://doi.org/10.1007/BF01593790>
@@ -65,8 +70,9 @@ class FletcherReeves(ConjugateGradient):
 
 @register
 class PolakRibiere(ConjugateGradient):
-    """`d ← u + β d`, with `β = max(0, uᵀ(u - u₋) / ‖u₋‖²)` and `u₋` the last input.
+    """Nonlinear conjugate gradients by the rule of Polak and Ribière.
 
+    The direction is `d ← u + β d`, with `β = max(0, uᵀ(u - u₋) / ‖u₋‖²)` and `u₋` the last input.
     Polak and Ribière, 1969, with the bound of Gilbert and Nocedal, 1992.
 
     - Polak and Ribière, 1969: <https://doi.org/10.1051/m2an/196903R100351>
@@ -82,9 +88,10 @@ class PolakRibiere(ConjugateGradient):
 
 @register
 class HestenesStiefel(ConjugateGradient):
-    """`d ← u + β d`, with `β = -uᵀy / dᵀy` and `y` the change in the input.
+    """Nonlinear conjugate gradients by the rule of Hestenes and Stiefel.
 
-    Hestenes and Stiefel, 1952.
+    The direction is `d ← u + β d`, with `β = -uᵀy / dᵀy` and `y` the change in the input. Hestenes
+    and Stiefel, 1952.
 
     - Hestenes and Stiefel, 1952: <https://doi.org/10.6028/jres.049.044>
     - Powell, 1977: <https://doi.org/10.1007/BF01593790>
@@ -98,9 +105,10 @@ class HestenesStiefel(ConjugateGradient):
 
 @register
 class DaiYuan(ConjugateGradient):
-    """`d ← u + β d`, with `β = -‖u‖² / dᵀy` and `y` the change in the input.
+    """Nonlinear conjugate gradients by the rule of Dai and Yuan.
 
-    Dai and Yuan, 1999.
+    The direction is `d ← u + β d`, with `β = -‖u‖² / dᵀy` and `y` the change in the input. Dai and
+    Yuan, 1999.
 
     - Dai and Yuan, 1999: <https://doi.org/10.1137/S1052623497318992>
     - Powell, 1977: <https://doi.org/10.1007/BF01593790>
@@ -114,9 +122,11 @@ class DaiYuan(ConjugateGradient):
 
 @register
 class HagerZhang(ConjugateGradient):
-    """`d ← u + β d`, with `β = -(y - 2d‖y‖²/dᵀy)ᵀu / dᵀy` and `y` the change in the input.
+    """Nonlinear conjugate gradients by the rule of Hager and Zhang.
 
-    Hager and Zhang, 2005. `β` is at least `-1 / (‖d‖ min(0.01, ‖u₋‖))`, `u₋` being the last input.
+    The direction is `d ← u + β d`, with `β = -(y - 2d‖y‖²/dᵀy)ᵀu / dᵀy` and `y` the change in the
+    input. Hager and Zhang, 2005. `β` is at least `-1 / (‖d‖ min(0.01, ‖u₋‖))`, `u₋` being the last
+    input.
 
     - Hager and Zhang, 2005: <https://doi.org/10.1137/030601880>
     - Powell, 1977: <https://doi.org/10.1007/BF01593790>

@@ -13,7 +13,10 @@ from optzero.nodes.quasi_newton.secant import Secant, positive_curvature, rank_o
 
 
 class FullMemory(Dense, Secant):
-    """A step costs `n²`. A trust region needs `B = H⁻¹`, which costs `n³` at each step."""
+    """The base of quasi-Newton methods that keep a dense inverse Hessian `H`.
+
+    A step costs `n²`. A trust region needs `B = H⁻¹`, which costs `n³` at each step.
+    """
 
     scale_first: bool = Field(
         True, description="Whether `H` starts as `sᵀy / yᵀy` times the identity, or as that alone."
@@ -44,7 +47,10 @@ class FullMemory(Dense, Secant):
 
 
 class Broyden(FullMemory):
-    """`H ← (H - HyyᵀH/yᵀHy + φ vvᵀ)/τ + ssᵀ/sᵀy`, with `v = sqrt(yᵀHy) (s/sᵀy - Hy/yᵀHy)`."""
+    """The self-scaled Broyden family of updates, which includes BFGS and DFP.
+
+    `H ← (H - HyyᵀH/yᵀHy + φ vvᵀ)/τ + ssᵀ/sᵀy`, with `v = sqrt(yᵀHy) (s/sᵀy - Hy/yᵀHy)`.
+    """
 
     def observe(self, update: Tensor, state: WholeVectorState) -> None:
         previous = state.last_input.clone()
@@ -74,9 +80,11 @@ class Broyden(FullMemory):
 
 @register
 class BFGS(Broyden):
-    """`H u`, after `H ← (I - syᵀ/sᵀy) H (I - ysᵀ/sᵀy) + ssᵀ/sᵀy`.
+    """The BFGS quasi-Newton method, with a dense estimate `H` of the inverse Hessian.
 
-    Broyden, Fletcher, Goldfarb and Shanno, 1970. A pair without positive curvature is skipped.
+    With `s` and `y` the last changes in `p` and `u`, it gives `H u`, after
+    `H ← (I - syᵀ/sᵀy) H (I - ysᵀ/sᵀy) + ssᵀ/sᵀy`. Broyden, Fletcher, Goldfarb and Shanno, 1970. A
+    pair without positive curvature is skipped.
 
     - Broyden, 1970: <https://doi.org/10.1093/imamat/6.1.76>
     - Fletcher, 1970: <https://doi.org/10.1093/comjnl/13.3.317>
@@ -94,9 +102,11 @@ class BFGS(Broyden):
 
 @register
 class DFP(Broyden):
-    """`H u`, after `H ← H - HyyᵀH/yᵀHy + ssᵀ/sᵀy`. It needs an accurate line search.
+    """The DFP quasi-Newton method, with a dense estimate `H` of the inverse Hessian.
 
-    Davidon, 1959; Fletcher and Powell, 1963. A pair without positive curvature is skipped.
+    With `s` and `y` the last changes in `p` and `u`, it gives `H u`, after
+    `H ← H - HyyᵀH/yᵀHy + ssᵀ/sᵀy`. It needs an accurate line search. Davidon, 1959; Fletcher and
+    Powell, 1963. A pair without positive curvature is skipped.
 
     - Davidon, 1959: <https://doi.org/10.2172/4252678>
     - Fletcher and Powell, 1963: <https://doi.org/10.1093/comjnl/6.2.163>
@@ -112,7 +122,7 @@ class DFP(Broyden):
 
 @register
 class SSBFGS(Broyden):
-    """BFGS that first divides `H` by `τ = min(1, sᵀy / sᵀH⁻¹s)`.
+    """Self-scaled BFGS, which first divides its inverse Hessian `H` by `τ = min(1, sᵀy / sᵀH⁻¹s)`.
 
     Oren and Luenberger, 1974, with the bound of Al-Baali, 1998.
 
@@ -130,10 +140,12 @@ class SSBFGS(Broyden):
 
 @register
 class SSBroyden(Broyden):
-    """`H u`, after `H ← (H - HyyᵀH/yᵀHy + φ vvᵀ)/τ + ssᵀ/sᵀy`, with `φ` and `τ` chosen each step.
+    """The self-scaled Broyden method, with a dense estimate `H` of the inverse Hessian.
 
-    Here `v = sqrt(yᵀHy) (s/sᵀy - Hy/yᵀHy)`. The self-scaled Broyden method of Al-Baali, 1998, as
-    Urbán, Stefanou and Pons, 2025, use it for physics-informed networks.
+    With `s` and `y` the last changes in `p` and `u`, it gives `H u`, after
+    `H ← (H - HyyᵀH/yᵀHy + φ vvᵀ)/τ + ssᵀ/sᵀy`, with `φ` and `τ` chosen each step. Here
+    `v = sqrt(yᵀHy) (s/sᵀy - Hy/yᵀHy)`. The self-scaled Broyden method of Al-Baali, 1998, as Urbán,
+    Stefanou and Pons, 2025, use it for physics-informed networks.
 
     - Al-Baali, 1998: <https://doi.org/10.1023/A:1022608410710>
     - Urbán, Stefanou and Pons, 2025: <https://arxiv.org/abs/2405.04230>
@@ -170,10 +182,12 @@ def _model_curvature(s: Tensor, h: float, previous: Tensor, inverse: Tensor) -> 
 
 @register
 class SR1(FullMemory):
-    """`H u`, after `H ← H + eeᵀ/eᵀy` with `e = s - Hy`, unless that denominator is tiny.
+    """The symmetric rank-one quasi-Newton method, with a dense inverse Hessian `H`.
 
-    Davidon, 1959; Broyden, 1967. `H` may be indefinite, which suits a trust region best.
-    `scale_first` takes half of `sᵀy / yᵀy`, since the whole of it would zero the first denominator.
+    With `s` and `y` the last changes in `p` and `u`, it gives `H u`, after `H ← H + eeᵀ/eᵀy` with
+    `e = s - Hy`, unless that denominator is tiny. Davidon, 1959; Broyden, 1967. `H` may be
+    indefinite, which suits a trust region best. `scale_first` takes half of `sᵀy / yᵀy`, since the
+    whole of it would zero the first denominator.
 
     - Davidon, 1959: <https://doi.org/10.2172/4252678>
     """

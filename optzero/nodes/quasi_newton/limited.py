@@ -28,7 +28,10 @@ from optzero.nodes.quasi_newton.secant import (
 
 
 class LimitedMemory(Secant):
-    """Pair number `k` is `ring[k % history_size]`, whose two rows are `s` and `y`."""
+    """The base of quasi-Newton methods that keep only their last pairs `(s, y)`.
+
+    Pair number `k` is `ring[k % history_size]`, whose two rows are `s` and `y`.
+    """
 
     history_size: Annotated[int, SearchRange(3, 100, log=True)] = Field(
         10, ge=1, description="How many pairs of step and change in gradient are kept."
@@ -48,8 +51,9 @@ class LimitedMemory(Secant):
 
 @register
 class LBFGS(LimitedMemory):
-    """`H u`, with `H` made by the BFGS updates of the last pairs from `γI`, `γ = sᵀy / yᵀy`.
+    """Limited-memory BFGS, which keeps the last pairs `(s, y)` of changes in `p` and `u`.
 
+    It gives `H u`, with `H` made by the BFGS updates of the last pairs from `γI`, `γ = sᵀy / yᵀy`.
     Liu and Nocedal, 1989, in the compact form of Byrd, Nocedal and Schnabel, 1994. A pair without
     positive curvature is skipped. If a search finds no step, the history is dropped.
 
@@ -133,8 +137,9 @@ class LBFGS(LimitedMemory):
 
 @register
 class LSR1(LimitedMemory):
-    """`B⁻¹u`, with `B` made by the symmetric rank-one updates of the last pairs from `I/γ`.
+    """Limited-memory SR1, which keeps the last pairs `(s, y)` of changes in `p` and `u`.
 
+    It gives `B⁻¹u`, with `B` made by the symmetric rank-one updates of the last pairs from `I/γ`.
     Byrd, Nocedal and Schnabel, 1994. `γ` is half of `sᵀy / yᵀy`, since the whole of it would make
     the first `B` singular. `B` may be indefinite, which suits a trust region best.
 

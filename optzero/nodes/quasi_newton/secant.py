@@ -9,7 +9,10 @@ from optzero.authoring import Trait, WholeVector, WholeVectorState, number, zero
 
 
 class Secant(WholeVector):
-    """Learns from pairs: `s`, the change in the parameters, and `y`, that in the input."""
+    """The base of the quasi-Newton methods.
+
+    It learns from pairs: `s`, the change in the parameters, and `y`, that in the input.
+    """
 
     traits = Trait.WANTS_GRADIENT
     honours = "separable"
@@ -52,7 +55,10 @@ def smooth_part(update: Tensor, state: WholeVectorState) -> Tensor:
 
 
 def first_scale(update: Tensor, state: WholeVectorState) -> float:
-    """`min(1, 1/sum(abs(u)))`, but not so small that the largest entry falls under epsilon."""
+    """The factor on the first step, before any curvature is known.
+
+    It is `min(1, 1/sum(abs(u)))`, but not so small that the largest entry falls under epsilon.
+    """
     sizes = update.abs()
     largest = float(state.max(sizes))
     if not 0 < largest < math.inf:

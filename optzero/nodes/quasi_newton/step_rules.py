@@ -22,8 +22,9 @@ from optzero.nodes.quasi_newton.secant import Secant, is_positive
 
 @register
 class BarzilaiBorwein(Secant):
-    """`u` times `sᵀs / sᵀy` or `sᵀy / yᵀy`, with `s` and `y` the last changes in `p` and `u`.
+    """The Barzilai-Borwein step size.
 
+    It gives `u` times `sᵀs / sᵀy` or `sᵀy / yᵀy`, with `s` and `y` the last changes in `p` and `u`.
     Barzilai and Borwein, 1988. Without positive curvature it takes their geometric mean,
     `‖s‖ / ‖y‖`. The loss does not fall at every step, and a line search would spoil that.
 
@@ -54,10 +55,11 @@ class BarzilaiBorwein(Secant):
 
 @register
 class PolyakStepSize(WholeVector):
-    """`u` times `(f - f_star) / gᵀu`: the step at which the tangent of the loss reaches `f_star`.
+    """Polyak's step size, from the loss `f` and its known minimum `f_star`.
 
-    Polyak, 1969; with `max_size`, the SPS of Loizou et al., 2021, for minibatches. It takes no step
-    if the loss is already at `f_star` or below, or if `u` points uphill.
+    It gives `u` times `(f - f_star) / gᵀu`: the step at which the tangent of the loss reaches
+    `f_star`. Polyak, 1969; with `max_size`, the SPS of Loizou et al., 2021, for minibatches. It
+    takes no step if the loss is already at `f_star` or below, or if `u` points uphill.
 
     - Polyak, 1969: <https://doi.org/10.1016/0041-5553(69)90061-5>
     - Loizou et al., 2021: <https://arxiv.org/abs/2002.10542>

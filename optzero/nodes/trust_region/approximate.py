@@ -25,11 +25,12 @@ from optzero.nodes.trust_region.search import (
 
 @register
 class TrustCG(TrustRegion):
-    """Runs conjugate gradients on `B s = u` up to the boundary or negative curvature.
+    """A trust region whose subproblem is solved by truncated conjugate gradients.
 
-    Steihaug, 1983, and Toint, 1981. It only multiplies by the curvature `B`, so it holds a few
-    vectors and no matrix. It solves loosely far from a minimum, and more closely as `u` shrinks,
-    which keeps convergence superlinear (Nocedal and Wright, 2006, algorithm 7.2).
+    It runs conjugate gradients on `B s = u` up to the boundary or negative curvature. Steihaug,
+    1983, and Toint, 1981. It only multiplies by the curvature `B`, so it holds a few vectors and no
+    matrix. It solves loosely far from a minimum, and more closely as `u` shrinks, which keeps
+    convergence superlinear (Nocedal and Wright, 2006, algorithm 7.2).
 
     - Steihaug, 1983: <https://doi.org/10.1137/0720042>
     - Nocedal and Wright, 2006: <https://doi.org/10.1007/978-0-387-40065-5>
@@ -59,9 +60,10 @@ class TrustCG(TrustRegion):
 
 @register
 class Dogleg(TrustRegion, Dense):
-    """Goes along `u` to the model's lowest point, then straight towards `B⁻¹ u` (Powell, 1970).
+    """A trust region whose subproblem is solved along the dogleg path, for the curvature `B`.
 
-    It forms the matrix only if the curvature has no inverse of its own, and then takes negative
+    It goes along `u` to the model's lowest point, then straight towards `B⁻¹ u` (Powell, 1970). It
+    forms the matrix only if the curvature has no inverse of its own, and then takes negative
     eigenvalues by their magnitude. The step is never worse for the model than the first leg alone.
 
     - Powell, 1970: <https://doi.org/10.1016/B978-0-12-597050-1.50006-3>

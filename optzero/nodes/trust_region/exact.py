@@ -19,10 +19,12 @@ class ExactRegion(TrustRegion, Dense):
 
 @register
 class LevenbergMarquardt(ExactRegion):
-    """`(B + λD²)⁻¹ u`, with the least `λ ≥ 0` that keeps `‖D s‖` within the radius (Moré, 1978).
+    """A trust region whose subproblem is solved exactly, by damping the curvature `B`.
 
-    Over GaussNewton this is the method of Levenberg and Marquardt. Over Newton it is the exact
-    trust region of Moré and Sorensen, 1983, which leaves saddles even where the gradient is zero.
+    The step `s` is `(B + λD²)⁻¹ u`, with the least `λ ≥ 0` that keeps `‖D s‖` within the radius
+    (Moré, 1978). Over GaussNewton this is the method of Levenberg and Marquardt. Over Newton it is
+    the exact trust region of Moré and Sorensen, 1983, which leaves saddles even where the gradient
+    is zero.
 
     - Moré, 1978: <https://doi.org/10.1007/BFb0067700>
     - Moré and Sorensen, 1983: <https://doi.org/10.1137/0904038>
@@ -65,10 +67,11 @@ class LevenbergMarquardt(ExactRegion):
 
 @register
 class CubicRegularization(ExactRegion):
-    """Minimises `-uᵀs + sᵀBs/2 + σ‖s‖³/3`, adapting `σ` (Cartis, Gould and Toint, 2011).
+    """Adaptive cubic regularisation of the model whose curvature is `B`.
 
-    The weight is `σ = max(‖u‖ / radius², -λ / radius)`, with `λ` the lowest eigenvalue of `B`. So
-    whatever the scale of the loss, a step is at most 1.62 times as long as the radius.
+    It minimises `-uᵀs + sᵀBs/2 + σ‖s‖³/3`, adapting `σ` (Cartis, Gould and Toint, 2011). The weight
+    is `σ = max(‖u‖ / radius², -λ / radius)`, with `λ` the lowest eigenvalue of `B`. So whatever the
+    scale of the loss, a step is at most 1.62 times as long as the radius.
 
     - Cartis, Gould and Toint, 2011: <https://doi.org/10.1007/s10107-009-0286-5>
     """

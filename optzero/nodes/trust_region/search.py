@@ -30,9 +30,10 @@ FIRST_RADIUS = "The first radius, which `lr` multiplies. Null: `max(‖p‖, 1)`
 
 
 class TrustRegion(Search):
-    """Nocedal and Wright, 2006, algorithm 4.1, repeated within one step until a trial is accepted.
+    """The base of trust regions: tries steps, and adapts the radius to how well they did.
 
-    The slot `trusted` holds the radius for the next step, before `lr` multiplies it.
+    Nocedal and Wright, 2006, algorithm 4.1, repeated within one step until a trial is accepted. The
+    slot `trusted` holds the radius for the next step, before `lr` multiplies it.
     """
 
     radius: Positive | None = Field(1.0, description=FIRST_RADIUS)
@@ -59,7 +60,7 @@ class TrustRegion(Search):
     def subproblem(
         self, curvature: Curvature, gradient: Tensor, state: WholeVectorState
     ) -> Subproblem | None:
-        """None if the curvature is not finite."""
+        """The minimisation of the model within a radius. None if the curvature is not finite."""
         raise NotImplementedError
 
     def measure(self, vector: Tensor, state: WholeVectorState) -> float:
