@@ -1,10 +1,15 @@
-"""What a checkpoint took each parameter to be, where that decided a group, route or layout."""
+"""Keeps a resumed run on its groups, routes and layouts, should optzero now choose others.
+
+Those follow from a parameter's identity: its role, names, modules and layout, as saved.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from optzero.checkpoint.header import Header, as_passed
+from optzero.checkpoint.header import Header
+from optzero.checkpoint.matching import as_passed
+from optzero.checkpoint.migrations import format_1_identities
 from optzero.checkpoint.target import Target
 from optzero.core.blueprint import Blueprint
 from optzero.core.errors import ConfigError
@@ -12,7 +17,7 @@ from optzero.core.kinds import Container
 from optzero.core.node import Trait, children, walk
 from optzero.core.selector import ParamInfo
 from optzero.model.groups import rules_of
-from optzero.model.roles import Infos, guess_roles
+from optzero.model.roles import Infos
 
 
 def saved_identities(theirs: Header, target: Target) -> Iterator[Infos]:
@@ -28,20 +33,8 @@ def saved_identities(theirs: Header, target: Target) -> Iterator[Infos]:
         in_place = ours | {t: _with_identity(ours[t], note["identity"]) for t, note in pairs}
         if not tensors or not regrouped(target.resolved.blueprint, ours, in_place):
             yield in_place
-        return
-    # Format 1 knew only what it was passed: bare tensors, named ones, or modules.
-    plain = {t: replace(info, stacked=False, transposed=False) for t, info in ours.items()}
-    named = any(note.get("name") for note in notes)
-    passed = target.passed.infos
-    if named == any(info.names for info in passed.values()):
-        yield {
-            t: replace(passed.get(t, info), tensor=info.tensor, depth=info.depth)
-            for t, info in plain.items()
-        }
-    if named:
-        yield guess_roles(plain)
-    unknown: dict[str, Any] = {"modules": ()} | ({} if named else {"names": ()})
-    yield guess_roles({t: replace(info, **unknown) for t, info in plain.items()})
+    else:
+        yield from format_1_identities(notes, ours, target.passed.infos)
 
 
 def _with_identity(info: ParamInfo, identity: Mapping[str, Any]) -> ParamInfo:
@@ -64,6 +57,7 @@ def treatment(blueprint: Blueprint, info: ParamInfo, paths: set[str], grouped: b
 
 
 def regrouped(blueprint: Blueprint, ours: Infos, theirs: Infos) -> bool:
+    """Whether the config's `groups` divide the parameters otherwise under two identities."""
     try:
         return any(rules_of(blueprint, ours[t]) != rules_of(blueprint, theirs[t]) for t in ours)
     except ConfigError:  # A selector needs names, so these groups are not the saved ones.
@@ -71,6 +65,7 @@ def regrouped(blueprint: Blueprint, ours: Infos, theirs: Infos) -> bool:
 
 
 def overruling(infos: Sequence[ParamInfo]) -> str:
+    """The warning that these parameters keep their saved identities."""
     names = [info.names[0] if info.names else str(tuple(info.tensor.shape)) for info in infos]
     listed = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
     return (

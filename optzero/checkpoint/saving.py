@@ -12,15 +12,14 @@ from optzero.model.groups import KEY, SCHEDULED_LR, note_of
 
 def with_header(saved: dict[str, Any], target: Target, progress: Progress) -> dict[str, Any]:
     """Completes `saved` in place: the header goes into its first group."""
-    params = target.params
-    if all(map(floats.has_float64, {param.device for param in params})):
+    if all(map(floats.has_float64, {param.device for param in target.params})):
         saved["state"] = {key: floats.as_saved(own) for key, own in saved["state"].items()}
     if saver_names_parameters():
         for group in saved["param_groups"]:
             group.pop("param_names", None)
     for group in saved["param_groups"]:
         group.pop(SCHEDULED_LR, None)
-    head = header(target.resolved, params, target.infos, target.passed, target.live, progress)
+    head = header(target, progress)
     if in_8_bits := [index for index, is_coded in coded(saved).items() if is_coded]:
         head["coded"] = in_8_bits
     first = saved["param_groups"][0]

@@ -34,6 +34,12 @@ class Settings(BaseModel):
                 faults_of(error, type(self).__name__, type(self).model_fields)
             ) from None
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A field that was added after the pickle was made has its default."""
+        saved, fields = state["__dict__"], type(self).model_fields
+        values = {name: saved.get(name, field.default) for name, field in fields.items()}
+        super().__setstate__(state | {"__dict__": values | saved})
+
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_booleans(cls, value: Any, info: ValidationInfo) -> Any:

@@ -19,8 +19,8 @@ from optzero.minimization.result import Reason, Result
 from optzero.minimization.robust import NEEDS_RESIDUALS, Robust
 from optzero.minimization.tolerances import GradientTest, Reading, Stall, penalties_of
 from optzero.nodes.control.routing import Switch
-from optzero.optimizer.closures import repeating
 from optzero.optimizer.modular import Modular, Source, build
+from optzero.optimizer.repeating import repeating
 
 MAX_STEPS = 500
 

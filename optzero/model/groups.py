@@ -14,9 +14,9 @@ from optzero.config.resolve.export import as_data
 from optzero.config.resolve.groups import host_group_nodes
 from optzero.config.resolve.lint import doubled_momentum
 from optzero.core.blueprint import Blueprint, GroupRule
-from optzero.core.errors import LintWarning, warn
+from optzero.core.errors import ConfigError, Fault, LintWarning, warn
 from optzero.core.functions import function_name
-from optzero.core.node import WORDS, Chain, label, walk, word_fields, word_value
+from optzero.core.node import WORDS, Chain, Trait, label, walk, word_fields, word_value
 from optzero.core.schedule import Curve
 from optzero.core.selector import ParamInfo, matches
 from optzero.engine.state.hyperparameters import (
@@ -29,6 +29,14 @@ from optzero.engine.state.hyperparameters import (
     refuse_flags,
     taken_words,
 )
+from optzero.model.roles import Infos
+from optzero.model.torch_keys import (
+    TORCH_KEYS,
+    check_switches,
+    fields_by_label,
+    idle_keys,
+    overruled_keys,
+)
 
 KEY = "optzero"
 """Under this key each group carries one JSON string, the only form that every saver keeps."""
@@ -38,18 +46,44 @@ SCHEDULED_LR = "scheduled_lr"
 
 
 def note_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """What a group holds under `KEY`: its configured values, `nodes`, scale and schedules."""
     return dict(json.loads(group.get(KEY, "{}")))
 
 
-def overrides_of(group: Mapping[str, Any], chain: Chain) -> Overrides:
-    """The group's settings by label: from when it was made, and then from its key `nodes`."""
-    overrides = dict(note_of(group).get("nodes", {}))
+def overrides_of(group: Mapping[str, Any], chain: Chain) -> dict[str, dict[str, Any]]:
+    """A group's settings by label and field.
+
+    They are those that it was made with, then its keys of torch's such as `alpha`, then its key
+    `nodes`. The later beat the earlier.
+    """
     written = host_group_nodes(group["nodes"], chain) if group.get("nodes") else {}
-    return overrides | {name: overrides.get(name, {}) | own for name, own in written.items()}
+    overrides: dict[str, dict[str, Any]] = {}
+    for table in (note_of(group).get("nodes", {}), fields_by_label(group, chain), written):
+        for name, fields in table.items():
+            overrides.setdefault(name, {}).update(fields)
+    return overrides
+
+
+def check_edits(groups: Iterable[Mapping[str, Any]], infos: Infos, chain: Chain) -> None:
+    """Refuses keys of `param_groups` that ask for other steps than the chain can take."""
+    for index, group in enumerate(groups):
+        check_switches(group, index, infos, chain)
+        written = host_group_nodes(group["nodes"], chain) if group.get("nodes") else {}
+        lr = _taken_lr(written, chain)
+        if lr not in (None, group.get("lr"), note_of(group).get("given", {}).get("lr")):
+            message = f"a group's rate is its key `lr`. Set param_groups[{index}]['lr'] = {lr}."
+            raise ConfigError([Fault(("param_groups", index, "nodes"), message)])
+
+
+def _taken_lr(overrides: dict[str, dict[str, Any]], chain: Chain) -> Any:
+    """Removes and returns the field `lr` of the node LR, which is another way to write `lr`."""
+    holders = [label(node) for _, node in walk(chain) if node.has(Trait.HOLDS_LR)]
+    found = [overrides[name].pop("lr") for name in holders if "lr" in overrides.get(name, ())]
+    return found[0] if found else None
 
 
 def doubts(groups: Iterable[Mapping[str, Any]], blueprint: Blueprint) -> Iterator[str]:
-    """What the host has written into groups that does nothing, or probably not what it meant."""
+    """Warnings about keys of groups that do nothing, or probably not what the host meant."""
     chain, curve = blueprint.chain, blueprint.schedules.get("lr")
     taken = taken_words(chain)
     fields = {field: label(node) for _, node in walk(chain) for field in type(node).model_fields}
@@ -57,7 +91,11 @@ def doubts(groups: Iterable[Mapping[str, Any]], blueprint: Blueprint) -> Iterato
         for word in ("betas", "eps", "momentum"):
             if word not in taken and group.get(word) and "max_momentum" not in group:
                 yield f"A parameter group sets {word}, but no node of the chain takes it."
-        for key in sorted(group.keys() & fields.keys() - {"lr", *WORDS, *FLAGS}):
+        idle = idle_keys(group, chain)
+        for key in sorted(idle - fields.keys()):
+            yield f"A parameter group sets {key}, but no node of the chain takes it."
+        unread = group.keys() - {"lr", *WORDS, *FLAGS} - (TORCH_KEYS - idle)
+        for key in sorted(unread & fields.keys()):
             setting = {fields[key]: {key: group[key]}}
             yield (
                 f"A parameter group has the key {key}, which optzero does not read. To set that "
@@ -89,6 +127,7 @@ def rules_of(blueprint: Blueprint, info: ParamInfo) -> tuple[int, ...]:
 
 
 def settings_of(group: Mapping[str, Any], blueprint: Blueprint) -> GroupSettings:
+    """What the engine needs of a group, besides the keys that it reads at every step."""
     note, overrides = note_of(group), overrides_of(group, blueprint.chain)
     own = {key: fields and Curve(**fields) for key, fields in note.get("schedules", {}).items()}
     scale = blueprint.lr_scale * note.get("lr_scale", 1.0)
@@ -101,6 +140,7 @@ def settings_of(group: Mapping[str, Any], blueprint: Blueprint) -> GroupSettings
 
 
 def defaults_of(blueprint: Blueprint) -> dict[str, Any]:
+    """Torch's `defaults`: `lr`, and those of `betas` and the like on which all nodes agree."""
     words = agreed_words(blueprint.chain)
     if blueprint.host and not {"betas", "momentum"} & taken_words(blueprint.chain):
         words["momentum"] = 0.0  # The replaced optimizer's OneCycleLR insists on one to cycle.
@@ -124,12 +164,16 @@ def divided(
         rules = [blueprint.groups[i] for i in reversed(indices)]  # So that the first one stands.
         words = {word: value for rule in rules for word, value in rule.words.items()}
         own = {key: value for key, value in group.items() if value is not None or key not in WORDS}
+        overrides = overrides_of(group, blueprint.chain)
+        if (lr := _taken_lr(overrides, blueprint.chain)) is not None:
+            own["lr"] = lr
         own = {**defaults_of(blueprint), **own, **words, "params": tensors}
         own |= {"param_names": [names[tensor] for tensor in tensors]} if names else {}
         own.pop("nodes", None)
-        overrides = {name: dict(own) for name, own in overrides_of(group, blueprint.chain).items()}
         for name, fields in _node_settings(rules, blueprint.chain).items():
             overrides[name] = overrides.get(name, {}) | fields
+        for key in overruled_keys(own, overrides, blueprint.chain):
+            del own[key]
         if isinstance(own.get("betas"), list):
             own["betas"] = tuple(own["betas"])
         rates = _rates(rules, -height, _zeros({**group, **words}, overrides, blueprint), blueprint)
@@ -142,7 +186,7 @@ def divided(
 
 
 def _node_settings(rules: Sequence[GroupRule], chain: Chain) -> dict[str, dict[str, Any]]:
-    """The `nodes` of several rules. Each beats those before it here, also by one of its words."""
+    """Merges the `nodes` of rules. A later rule wins, also where it sets a field by `betas`."""
     settings: dict[str, dict[str, Any]] = {}
     for rule in rules:
         for _, node in walk(chain, solvers=False) if settings else ():
@@ -155,7 +199,7 @@ def _node_settings(rules: Sequence[GroupRule], chain: Chain) -> dict[str, dict[s
 
 
 def _zeros(words: Mapping[str, Any], overrides: Overrides, blueprint: Blueprint) -> list[str]:
-    """What a group itself sets to 0, as the decay of biases. No schedule above it moves that."""
+    """The settings that a group sets to 0, such as the decay of biases. Schedules leave those."""
     if blueprint.schedules.keys() <= {"lr"}:
         return []
     fields = {f"{name}.{k}": v for name, own in overrides.items() for k, v in own.items()}
@@ -194,6 +238,7 @@ def _fold(
 
 
 def warn_of_idle_rules(blueprint: Blueprint, infos: Iterable[ParamInfo]) -> None:
+    """Warns of each entry of the config's `groups` that gets no parameter."""
     used = {index for info in infos for index in rules_of(blueprint, info)}
     for index in sorted(set(range(len(blueprint.groups))) - used):
         message = f"groups.{index} matches no parameter that an earlier group has not taken."
@@ -201,6 +246,7 @@ def warn_of_idle_rules(blueprint: Blueprint, infos: Iterable[ParamInfo]) -> None
 
 
 def show_rates(hyperparameters: Hyperparameters, groups: Sequence[dict[str, Any]]) -> None:
+    """Writes each group's rate, with its scale and schedule, where loggers can read it."""
     if hyperparameters.adjusts:
         for group, rate in zip(groups, hyperparameters.rates, strict=True):
             group[SCHEDULED_LR] = rate

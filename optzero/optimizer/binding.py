@@ -34,12 +34,13 @@ from optzero.hosts.wrappers import (
     partition_after_swap,
     steps_in_turns,
 )
-from optzero.model.groups import defaults_of, doubts, settings_of, show_rates
+from optzero.model.groups import check_edits, defaults_of, doubts, settings_of, show_rates
 from optzero.model.params import read_params, refuse_shared_memory
 from optzero.model.roles import Infos
 from optzero.optimizer.edits import check_new_keys, check_updatable, restart_reshaped
 from optzero.optimizer.guard import Guard, takes_part
 from optzero.optimizer.roster import Roster
+from optzero.optimizer.skips import Skips
 from optzero.optimizer.turns import Turns
 
 
@@ -64,9 +65,12 @@ class Binding:
         self.roster = roster
         self.partition = partition
         """How a wrapper has divided the model among the ranks, if one has."""
+        self.started = False
+        """Whether a step has begun since the build, the copy or the last load."""
         self.routine = False
-        """Whether a step can go straight to `take_step`. The first cannot, nor one after a load."""
+        """Whether a step can go straight to `take_step`, and not through `attended_step`."""
         self.turns: Turns | None = None
+        self.skips: Skips | None = None
         self.progress = Progress()
         self.run_info = RunInfo(replicas=Replicas(process_group))
         self.monitor: Monitor | None = None
@@ -131,7 +135,7 @@ class Binding:
         self.adopt(loaded.engine, loaded.live)
         if self.turns:
             self.turns.restart()
-        self.routine = False
+        self.started = self.routine = False
         for message in loaded.warnings:
             warn(message, StateWarning)
 
@@ -171,6 +175,7 @@ class Binding:
         self._follow_swaps(params)
         former = self.engine
         self.roster.follow(self.blueprint, params)
+        check_edits(groups, self.roster.infos, self.blueprint.chain)
         check_new_keys(self.optimizer.state, self._keys)
         shaped = [param for param in params if not is_lazy(param)]
         live = [param for param in shaped if param in self.live or takes_part(param)]
@@ -201,6 +206,7 @@ class Binding:
         added = None
         # Binding all groups reports a fault again, with the group's true number.
         with outside_autograd(), suppress(ConfigError):
+            check_edits(groups, self.roster.infos, self.blueprint.chain)
             added = self.bind(self.blueprint, groups, self.roster.infos, defaultdict(dict), live)
         if not added or not self.engine or self.engine.store.vectors or added.store.vectors:
             self.rebind()

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from optzero.engine.engine import Engine
 from optzero.model.groups import KEY
+from optzero.model.torch_keys import TORCH_KEYS
 
 
 class Guard:
@@ -23,13 +24,15 @@ class Guard:
     ) -> None:
         groups = optimizer.param_groups
         self._engine = engine
-        self._groups = _fingerprint(groups)
+        # Usually there are none. A key that comes later changes the group's length.
+        self._keys = [key for key in ("nodes", *TORCH_KEYS) if any(key in own for own in groups)]
+        self._groups = _fingerprint(groups, self._keys)
         self._dormant = [p for group in groups for p in group["params"] if p not in live]
 
     def holds(self, optimizer: torch.optim.Optimizer) -> bool:
         """False if the host has moved, reshaped, replaced, thawed or added anything."""
         return (
-            self._groups == _fingerprint(optimizer.param_groups)
+            self._groups == _fingerprint(optimizer.param_groups, self._keys)
             and self._engine.store.state is optimizer.state
             and not self._engine.stale()
             and not (self._dormant and any(map(takes_part, self._dormant)))
@@ -41,8 +44,13 @@ def takes_part(param: Tensor) -> bool:
     return (param.requires_grad or param.grad is not None) and not is_lazy(param)
 
 
-def _fingerprint(groups: Sequence[Mapping[str, Any]]) -> list[Any]:
+def _fingerprint(groups: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> list[Any]:
     return [
-        (list(map(id, group["params"])), len(group), group.get(KEY), str(group.get("nodes")))
+        (
+            list(map(id, group["params"])),
+            len(group),
+            group.get(KEY),
+            keys and str([*map(group.get, keys)]),
+        )
         for group in groups
     ]

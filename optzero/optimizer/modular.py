@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from typing import Any, Union
 
 import torch
@@ -30,13 +31,12 @@ from optzero.hosts.meeting import meet
 from optzero.hosts.wrappers import partition_of
 from optzero.model.groups import defaults_of, divided, warn_of_idle_rules
 from optzero.model.params import read_params
+from optzero.optimizer.attended import attended_step
 from optzero.optimizer.binding import Binding
-from optzero.optimizer.closures import first_closure
 from optzero.optimizer.explain import explain
 from optzero.optimizer.log_line import log_build
 from optzero.optimizer.roster import Roster
 from optzero.optimizer.step import take_step
-from optzero.optimizer.turns import Turns
 
 UNSET = "unset"
 """The default of an argument that None would not leave alone: None clears a preset's value.
@@ -119,6 +119,8 @@ class Spec:
             return self
         own = self._resolved.keywords
         resolved = resolve(Document(own), sources.load(None, None, overrides, beneath=own))
+        written = self._resolved.written | {key.partition(".")[0] for key in overrides}
+        resolved = replace(resolved, written=written)
         return Spec.__new__(Spec)._adopt(resolved, [old.message for old in self._resolved.warnings])
 
     def _adopt(self, resolved: Resolved, said: Sequence[str] = ()) -> "Spec":
@@ -145,9 +147,7 @@ class Spec:
 
 
 # Loading one runs nothing that it names, so a checkpoint that holds one stays `weights_only`.
-torch.serialization.add_safe_globals(
-    [Spec, (Spec, "optzero.factory.spec.Spec"), (Spec, "optzero.factory.modular.Spec")]
-)
+torch.serialization.add_safe_globals([Spec])
 
 
 class Modular(torch.optim.Optimizer):
@@ -213,28 +213,12 @@ class Modular(torch.optim.Optimizer):
         if torch.compiler.is_compiling() or step_is_watched(self):
             return _watched_step(self, closure)
         binding = self._binding
-        return take_step(binding, closure) if binding.routine else self._prepared_step(closure)
+        return take_step(binding, closure) if binding.routine else attended_step(binding, closure)
 
     step.hooked = True  # type: ignore[attr-defined]
 
-    def _prepared_step(self, closure: Callable[..., Any] | None = None) -> Any:
-        binding = self._binding
-        if not binding.routine:
-            binding.notice_turns()
-            if binding.turns:
-                with binding.turns.all_pieces(self) as due:
-                    return self._step_piece(binding.turns, due)
-            meet(self, stepping=True)
-            closure = first_closure(binding, closure)
-            binding.routine = True
-        return take_step(binding, closure)
-
-    def _step_piece(self, turns: Turns, due: set[torch.Tensor]) -> None:
-        if turns.is_first:
-            meet(self, stepping=True)
-        self._binding.current()
-        turns.begin(due, self._binding.progress, self.state)
-        take_step(self._binding, None)
+    def _any_step(self, closure: Callable[..., Any] | None = None) -> Any:
+        return attended_step(self._binding, closure)
 
     def _ready(self) -> Engine:
         return self._binding.ready()
@@ -398,7 +382,7 @@ class Modular(torch.optim.Optimizer):
 
 
 # A host that compiles its whole training step must not trace the engine.
-_watched_step = never_traced(Modular.profile_hook_step(Modular._prepared_step))
+_watched_step = never_traced(Modular.profile_hook_step(Modular._any_step))
 
 
 def build(

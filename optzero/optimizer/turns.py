@@ -35,11 +35,6 @@ class Turns:
             if not isinstance(piece, nn.Parameter)
         }
 
-    @property
-    def is_first(self) -> bool:
-        """Whether no call has come yet, or none since `restart`."""
-        return not self._done
-
     def restart(self) -> None:
         """Makes the next call the start of a round, as after a load."""
         self._done.clear()

@@ -1,6 +1,8 @@
-"""A tiny model with every awkward weight, and the runs of it that a27a186 has saved."""
+"""A tiny model with every awkward weight, and the runs of it that the releases have saved."""
 
+import hydra
 import torch
+from hydra.core.config_store import ConfigStore
 from torch import nn
 
 
@@ -61,3 +63,31 @@ CONFIGS = {
     "by_role": {"preset": "adamw", "groups": [{"match": {"role": "hidden"}, "lr": 0.03}]},
     "schedule_free": {"preset": "schedule_free_adamw"},
 }
+
+ADAM = {"_target_": "torch.optim.Adam", "lr": 0.01, "betas": [0.8, 0.95]}
+NESTEROV = {"_target_": "torch.optim.SGD", "lr": 0.05, "momentum": 0.8, "nesterov": True}
+DROP_INS = {
+    "soap": ADAM,
+    "lion": ADAM,
+    "adamw": ADAM,
+    "muon": NESTEROV,
+    "sgd": NESTEROV,
+    "prodigy": ADAM,
+}
+"""For each preset, the app's optimizer that `optzero/keep` has replaced by it."""
+SCHEDULED = {
+    "preset": "muon",
+    "lr": 0.02,
+    "layer_decay": {"factor": 0.8, "blocks": ["widen", "experts"]},
+    "groups": [{"match": {"role": "embedding"}, "lr_scale": 2}],
+    "schedules": {"lr": {"warmup": 2, "decay": "cosine"}},
+    "total_steps": "auto",
+}
+
+
+def dropped_in(preset, model):
+    """The optimizer of an app that is run with `+optzero/keep@optimizer=preset`."""
+    ConfigStore.instance().store("mixture", {"optimizer": DROP_INS[preset]})
+    with hydra.initialize(version_base="1.3"):
+        config = hydra.compose("mixture", [f"+optzero/keep@optimizer={preset}"])
+    return hydra.utils.instantiate(config.optimizer, model.parameters())

@@ -161,17 +161,57 @@ def test_buffers_follow_their_labels():
     torch.testing.assert_close(advance(second, range(3)), advance(first, range(3)))
 
 
-def test_a_finished_run_can_be_made_longer():
-    config = {"preset": "adamw", "schedules": {"lr": {"decay": "linear"}}}
-    first = Twin(config | {"total_steps": 4})
+LINEAR = {"preset": "adamw", "schedules": {"lr": {"decay": "linear"}}}
+
+
+@pytest.mark.parametrize("on_load", ["checkpoint", "config"])
+@pytest.mark.parametrize("saved", [4, "auto"])
+def test_a_finished_run_takes_the_length_of_the_config(saved, on_load):
+    first = Twin(LINEAR | {"total_steps": saved})
+    first.opt.total_steps = 4
     advance(first, range(4))
-    longer = moved(first, config | {"total_steps": 8, "on_load": "config"})
+    longer = moved(first, LINEAR | {"total_steps": 8, "on_load": on_load})
     advance(longer, [4])
     assert longer.opt.param_groups[0]["scheduled_lr"] == pytest.approx(0.5e-3)
-    with pytest.warns(optzero.StateWarning, match="total_steps is 4, not 8.*on_load: config"):
-        overruled = moved(first, config | {"total_steps": 8})
+
+
+def test_under_auto_the_saved_length_holds_until_the_host_gives_another():
+    first = Twin(LINEAR | {"total_steps": 4})
+    advance(first, range(4))
+    second = moved(first, LINEAR | {"total_steps": "auto"})
     with pytest.warns(optzero.ChainWarning, match="ended at zero"):
-        advance(overruled, [4])
+        advance(second, [4])
+    second.opt.total_steps = 10
+    advance(second, [5])
+    assert second.opt.param_groups[0]["scheduled_lr"] == pytest.approx(0.5e-3)
+
+
+def test_the_length_of_the_config_holds_among_the_checkpoints_other_settings():
+    first = Twin(LINEAR | {"total_steps": 4, "lr": 0.2})
+    advance(first, range(4))
+    with pytest.warns(optzero.StateWarning, match="lr is 0.2"):
+        longer = moved(first, LINEAR | {"total_steps": 8})
+    advance(longer, [4])
+    assert longer.opt.param_groups[0]["scheduled_lr"] == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("on_load", ["checkpoint", "config"])
+@pytest.mark.parametrize("first", [optim.AdamW, {"preset": "adamw"}], ids=["torch", "optzero"])
+def test_a_run_that_began_without_lr_like_goes_on_without_it(first, on_load):
+    theirs = Twin(first)
+    advance(theirs, range(3))
+    with pytest.warns(optzero.StateWarning, match="made without `lr_like`"):
+        ours = moved(theirs, {"preset": "adamw", "lr_like": "sgd", "on_load": on_load})
+    torch.testing.assert_close(advance(ours, range(3, 6)), advance(theirs, range(3, 6)))
+
+
+@pytest.mark.parametrize("like", [None, "sgd"])
+def test_a_run_that_began_with_lr_like_keeps_it(like):
+    theirs = Twin({"preset": "lion", "lr_like": "adamw"})
+    advance(theirs, range(3))
+    with pytest.warns(optzero.StateWarning, match=f"lr_like is adamw, not {like}"):
+        ours = moved(theirs, {"preset": "lion", "lr_like": like})
+    torch.testing.assert_close(advance(ours, range(3, 6)), advance(theirs, range(3, 6)))
 
 
 def test_buffers_can_move_to_other_groups():

@@ -1,4 +1,7 @@
-"""Files written by commit a27a186 load, and continue as that commit continued them."""
+"""Files that the releases wrote load, and continue as those releases continued them.
+
+Those named `1-` are of commit a27a186, and those named `2-` of c71c82a.
+"""
 
 import pickle
 import warnings
@@ -11,10 +14,12 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import optzero
-from tests.factory.mixture import CONFIGS, PASSINGS, Mixture, train
+from optzero import nodes
+from tests.factory.mixture import CONFIGS, DROP_INS, PASSINGS, SCHEDULED, Mixture, dropped_in, train
 
 KEPT = Path(__file__).with_name("kept")
 RUNS = torch.load(KEPT / "1-mixture.pt", weights_only=True)
+DROPPED_IN = torch.load(KEPT / "2-drop-in.pt", weights_only=True)
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
@@ -104,3 +109,60 @@ def test_a_pickle_finds_a_node_in_the_module_that_held_it(module):
 def test_a_saved_spec_still_loads_with_weights_only():
     config = pickle.loads((KEPT / "1-spec.pickle").read_bytes())["config"]
     assert torch.load(KEPT / "1-spec.pt", weights_only=True) == optzero.Spec.load(config)
+    assert torch.load(KEPT / "2-spec.pt", weights_only=True) == optzero.Spec.load(SCHEDULED)
+
+
+@pytest.fixture
+def second():
+    return pickle.loads((KEPT / "2-optimizers.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("kind", ["Modular", "Optimizer"])
+def test_a_pickle_of_the_second_release_continues_its_schedule(second, kind):
+    (model, optimizer), later = second[kind]
+    assert type(optimizer) is getattr(optzero, kind) and optimizer.total_steps == 8
+    assert_close(train(model, optimizer, range(3, 6)), later)
+
+
+def test_its_pickled_nodes_are_found_and_gain_the_fields_that_came_later(second):
+    assert second["classes"] == {name: optzero.registry[name] for name in second["classes"]}
+    graft = nodes.Graft(direction=[nodes.Sign()], magnitude=[nodes.Adam(beta1=0.5)])
+    assert second["chain"] == [graft, nodes.SkipNonFinite()]
+
+
+def test_its_distributed_checkpoint_continues(second):
+    model = Mixture()
+    optimizer = optzero.build(model.named_parameters(), SCHEDULED)
+    weights, state = get_state_dict(model, optimizer)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=KEPT / "2-dcp-scheduled")
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+    assert_close(train(model, optimizer, range(3, 6)), second["Modular"][1])
+
+
+def test_its_depths_hold_where_layer_decay_now_finds_others(second, monkeypatch):
+    (trained, old), later = second["Modular"]
+    found = optzero.model.params.depths
+    monkeypatch.setattr(
+        optzero.model.params, "depths", lambda *args: found(*args) | {model.mix.weight: 2}
+    )
+    model = Mixture()
+    optimizer = optzero.build(model.named_parameters(), SCHEDULED)
+    model.load_state_dict(trained.state_dict())
+    with pytest.warns(optzero.StateWarning, match="another group, route or layout for mix.weight"):
+        optimizer.load_state_dict(old.state_dict())
+    assert_close(train(model, optimizer, range(3, 6)), later)
+
+
+@pytest.mark.filterwarnings("ignore::optzero.ChainWarning")
+@pytest.mark.parametrize("preset", DROP_INS)
+def test_a_job_under_the_released_drop_in_goes_on_as_it_would_have(preset):
+    saved = DROPPED_IN[preset]
+    for steps in ([3], [4, 5]):  # It also outlasts another save.
+        model = Mixture()
+        optimizer = dropped_in(preset, model)
+        assert ("lr_like" in optimizer.spec.keywords) == (preset in ("soap", "lion", "muon"))
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        found = train(model, optimizer, steps)
+        saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    assert_close(found, DROPPED_IN[preset]["later"])

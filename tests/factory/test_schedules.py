@@ -187,7 +187,7 @@ def test_stepping_on_at_zero_draws_one_warning():
 def test_the_host_may_supply_the_length():
     config = {"chain": [], "lr": 1, "schedules": {"lr": {"warmup": 2, "decay": "linear"}}}
     run = Run.of(optzero.Spec(total_steps="auto", **config))
-    with pytest.raises(RuntimeError, match="FollowTrainer"):
+    with pytest.raises(RuntimeError, match="optimizer.total_steps = N"):
         run.advance(1)
     with pytest.raises(optzero.ConfigError, match="leaving no fall"):
         run.optimizer.total_steps = 2

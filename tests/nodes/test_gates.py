@@ -63,3 +63,47 @@ def test_a_refused_step_leaves_no_trace(fault, rest):
         assert "SkipNonFinite" not in optimizer.stops
     if rest != ["CoordinateMomentum"]:  # Its draws depend on its place in the chain.
         close(flat(params), path(built(chain=rest, lr=0.1), G[:5])[-1])
+
+
+def test_schedules_count_the_updates_of_an_accumulating_chain():
+    param = torch.zeros(1, dtype=torch.float64, requires_grad=True)
+    schedules = {"lr": {"warmup": 2, "decay": "linear"}}
+    chain = [{"GradientAccumulation": 2}, "Sign"]
+    optimizer = optzero.build([param], chain=chain, lr=0.1, schedules=schedules, total_steps=6)
+    moves = []
+    for _ in range(12):
+        before, param.grad = param.item(), torch.ones_like(param)
+        optimizer.step()
+        moves.append(before - param.item())
+    assert moves[1::2] == pytest.approx([0.05, 0.1, 0.1, 0.075, 0.05, 0.025])
+
+
+@pytest.mark.parametrize(
+    ("chain", "calls"),
+    [
+        ([{"GradientAccumulation": 2}, {"GradientAccumulation": 3}], 6),
+        ([{"Split": {"match": {"min_ndim": 2}, "then": [{"GradientAccumulation": 2}]}}], 1),
+        ([{"Restart": {"modules": [{"GradientAccumulation": 2}], "every": 4}}], 2),
+    ],
+)
+def test_an_update_is_a_call_in_which_some_parameter_moves(chain, calls):
+    assert optzero.build(torch.nn.Linear(2, 2), chain=chain, lr=0.1).calls_per_update == calls
+
+
+@pytest.mark.parametrize("ahead", [[], [{"GradientAccumulation": 2}]], ids=["alone", "accumulated"])
+@pytest.mark.filterwarnings("ignore::optzero.LintWarning")
+def test_skips_are_announced_and_a_run_that_can_only_skip_ends(ahead):
+    params, bad = [param.requires_grad_() for param in split(P)], G[0] * np.nan
+    optimizer = optzero.build(params, chain=[*ahead, {"SkipNonFinite": {"patience": 3}}], lr=0.1)
+
+    def update(row):
+        for _ in range(optimizer.calls_per_update):
+            step(optimizer, params, row)
+
+    with pytest.warns(optzero.ChainWarning, match=f"skipped step {1 + len(ahead)}, whose"):
+        update(bad)
+    for row in (bad, G[0], bad, bad):  # A good step ends a row of skips.
+        update(row)
+    with pytest.raises(FloatingPointError, match="3 steps in a row.*SkipNonFinite.patience"):
+        update(bad)
+    close(flat(params), P - 0.1 * G[0])

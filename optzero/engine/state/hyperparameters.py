@@ -24,7 +24,7 @@ Overrides = Mapping[str, Mapping[str, Any]]
 LR_FACTOR = "lr_factor"
 """A group's key that multiplies its `lr`. Unlike a scale, it may change at any step."""
 
-FLAGS = ("amsgrad", "maximize", "capturable", "differentiable")
+FLAGS = ("maximize", "capturable", "differentiable")
 _READ = (*WORDS, *FLAGS)
 
 

@@ -1,5 +1,7 @@
 """Nodes that decide whether the rest of the chain runs at this step."""
 
+from typing import Annotated
+
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -9,6 +11,7 @@ from optzero.authoring import (
     ContainerState,
     Count,
     Flow,
+    SearchRange,
     Stop,
     Trait,
     full,
@@ -23,7 +26,8 @@ class GradientAccumulation(Container):
 
     In between, no later node advances and no parameter moves. Zero the gradients before each
     backward pass, as usual. As in torch, a parameter takes part if it had a gradient in any of
-    those steps. Later nodes that call the closure see only the last batch.
+    those steps. Schedules and `total_steps` count updates, not calls of `step`. Later nodes that
+    call the closure see only the last batch.
     """
 
     steps: Count = Field(description="How many inputs make one step.")
@@ -57,10 +61,15 @@ class GradientAccumulation(Container):
 class SkipNonFinite(Container):
     """Refuses a step whose input has a NaN or an infinity, on any rank.
 
-    No parameter moves and no later node advances, and `opt.stops` says so. The test makes the
-    host wait for an accelerator once a step.
+    No parameter moves and no later node advances. `opt.stops` says so, as does a warning at the
+    first such step, the tenth, the hundredth and on. The test makes the host wait for an
+    accelerator once a step.
     """
 
+    patience: Annotated[int | None, SearchRange(3, 100, log=True)] = Field(
+        10, ge=1, description="After so many skips in a row, `step` raises. Null never does."
+    )
+    exempt = {"patience": "It acts only on gradients that are not finite."}
     traits = Trait.GUARDS
     example = {"lr": 0.01, "chain": ["SkipNonFinite", "Adam"]}
 
