@@ -1,0 +1,5 @@
+seed: 0
+steps: 1
+optimizer:
+  _target_: torch.optim.SGD
+  lr: 0.5
