@@ -33,6 +33,7 @@ ADAMW = "+optzero@model.optimizer=adamw"
 def app(lit, monkeypatch):
     """Runs the app under Hydra in this process, and gives each job's trainer."""
     shutil.copytree(CONF, "conf")
+    monkeypatch.setattr("optzero.lab.report.figures.svg", lambda *_: "")  # Drawing is slow.
 
     def launch(*words, **options):
         trainers = []

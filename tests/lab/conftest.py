@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -10,6 +11,7 @@ import hydra
 import pytest
 import torch
 from hydra.core.config_store import ConfigStore
+from hydra.plugins.sweeper import Sweeper
 
 from optzero.lab.hydra_app.choices import GROUPS
 from optzero.lab.run import main
@@ -33,14 +35,19 @@ def run(tmp_path, monkeypatch, capsys):
     logger, threads = logging.getLogger(), torch.get_num_threads()
     monkeypatch.setattr(logger, "handlers", [])
     monkeypatch.setattr(logger, "level", logger.level)
+    # Composing configs is most of these tests' time, and this composes each job's a second time.
+    monkeypatch.setattr(Sweeper, "validate_batch_is_legal", lambda *_: None)
 
     def call(*arguments, to="out"):
         places = [f"hydra.run.dir={to}", f"hydra.sweep.dir={to}"] if to else []
         code = main([*places, *arguments])
         return Outcome(code, *capsys.readouterr())
 
+    gc.freeze()  # Or the collector walks all of torch again and again while Hydra copies configs.
     yield call
+    gc.unfreeze()
     torch.set_num_threads(threads)
+    sys.modules.pop("my_task", None)  # Two tests write a module of this name.
     for group in GROUPS:  # Other tests' apps would see this one's files.
         ConfigStore.instance().repo.pop(group, None)
 

@@ -87,7 +87,7 @@ def test_the_report_pools_seeds_and_names_the_winner(capsys):
     out = capsys.readouterr().out
     assert "2.0000 ± 1.0000" in out
     # The paired differences are -0.5, 2.5 and -0.5: their standard error is 1, and t is 4.30.
-    assert "by 0.5 ± 4.3 (95% interval): too close to call" in out
+    assert "is 0.5 ± 4.3 (95% interval): too close to call" in out
     assert Spec.load("runs/best.yaml") == Spec(lr=0.1, chain=["Adam"])
     page = Page()
     assert page.tags.count("svg") == 2
@@ -124,7 +124,7 @@ def test_the_edge_of_each_optimizers_own_grid_is_flagged(ends, edges):
 
 
 @pytest.mark.usefixtures("no_figures")
-def test_steps_and_seconds_to_the_baseline():
+def test_steps_and_seconds_to_the_baseline(capsys):
     save(
         record([9, 5, 3]),
         record([9, 2.5, 1], optimizer="soap"),
@@ -133,6 +133,7 @@ def test_steps_and_seconds_to_the_baseline():
     assert main(["runs", "--baseline", "adam"]) == 0
     reached = [(row["steps_to_baseline"], row["seconds_to_baseline"]) for row in sheet("ranking")]
     assert reached == [("10.0", "2.0"), ("20.0", "4.0"), ("", "")]
+    assert "in 10 steps and 2 s, where the next best takes 20 and 4 s" in capsys.readouterr().out
 
 
 def test_seeds_that_end_at_different_steps_share_a_curve():

@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 
 import pytest
@@ -112,8 +111,7 @@ def test_a_run_that_diverges_says_so(run, metrics, lr, steps, reason):
     assert reason in done.out
 
 
-def test_own_task_and_chain_in_the_current_folder(run, metrics, monkeypatch):
-    monkeypatch.delitem(sys.modules, "my_task", raising=False)
+def test_own_task_and_chain_in_the_current_folder(run, metrics):
     Path("my_task.py").write_text("from tests.lab.own_tasks import Bowl")
     Path("bowl.yaml").write_text("task: {_target_: my_task.Bowl}\nsteps: 2")
     Path("my chains").mkdir()
@@ -147,7 +145,7 @@ def test_own_task_and_chain_in_the_current_folder(run, metrics, monkeypatch):
         ("device=gpu", "such as cpu"),
         ("device=cuda:99", "Try device=cpu"),
         ("task=custom", "task._target_ has no value"),
-        ("task=text task.widht=8", "task.widht: There is no such setting. Did you mean width?"),
+        ("task=text task.widht=8", "widht: The task has no such field. Did you mean width?"),
         ("task=text task.path=absent.txt", "absent.txt"),
         ("task._target_=absent.Task", "absent"),
         ("task._target_=builtins.dict", "A task is an nn.Module"),

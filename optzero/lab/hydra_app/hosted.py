@@ -66,6 +66,7 @@ def description(
     return {
         "task": labels.get("task", job.job.name),
         "labels": labels,
+        "overrides": list(job.overrides.task),
         "optimizer": config,
         "optimizer_key": place,
         "identity": identity,

@@ -122,9 +122,12 @@ def _report(found: Survey, folder: Path, out: Path, baseline: str | None) -> Non
 def _show(ranking: Ranking, folder: Path) -> None:
     say(f"{ranking.task}, by {wording.goal(ranking)}")
     wording.print_table(wording.columns(ranking), [entry.rank for entry in ranking.entries])
-    for line in (*wording.comparison(ranking), *wording.notes(ranking)):
-        say(line)
+    for note in wording.notes(ranking):
+        say(note)
     if ranking.winner is not None:
+        say(f"The best is {wording.name(ranking, ranking.winner)}.")
+        for sentence in wording.comparison(ranking):
+            say(sentence)
         places = (str(folder / run.folder) for run in ranking.winner.finished if run.folder)
         say(f"The best setting ran in {', '.join(places)}.")
         say(f"\n{wording.winner_yaml(ranking)}")

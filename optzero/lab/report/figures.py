@@ -25,6 +25,7 @@ STYLE: dict[Any, Any] = {
     "font.family": "sans-serif",
     "font.sans-serif": ["Helvetica", "Arial", "Liberation Sans", "DejaVu Sans"],
     "font.size": 9,
+    "axes.formatter.min_exponent": 3,
     "svg.fonttype": "none",
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -100,7 +101,7 @@ def curves(ranking: Ranking) -> Figure:
     grid = figure.subplots(len(metrics), 2, sharex="col", sharey="row", squeeze=False)
     for row, metric in zip(grid, metrics, strict=True):
         _scale_y(row[0], (p["mean"] for entry, _ in chosen for p in entry.curve(metric)), metric)
-        row[0].set_ylabel(f"validation {metric}", parse_math=False)
+        row[0].set_ylabel(wording.validation(metric), parse_math=False)
         for axes, clock in zip(row, ("step", "seconds"), strict=True):
             for place, (entry, colour) in enumerate(chosen):
                 _draw_curve(axes, entry, metric, clock, colour, zorder=20 - place)
@@ -112,6 +113,7 @@ def curves(ranking: Ranking) -> Figure:
                     points = entry.curve(metric)
                     line = ([p[clock] for p in points], [p["mean"] for p in points])
                     axes.add_artist(Line2D(*line, color=GREY, linewidth=0.6, zorder=1.6))
+    grid[-1][0].locator_params(axis="x", integer=True)
     grid[-1][0].set_xlabel("steps")
     grid[-1][1].set_xlabel("training seconds")
     lines = [Line2D([], [], color=c, linestyle="-" if e.finished else "--") for e, c in chosen]

@@ -117,9 +117,9 @@ class Ranking:
             found[tuple(entry.labels[key] for key in named)].append(entry)
         return dict(found)
 
-    def reaches_baseline(self, entry: Entry) -> Point | None:
-        """The first point at which an entry's mean curve is as good as the baseline's end."""
-        target = self.baseline.mean(self.metric) if self.baseline else None
+    def reaches(self, entry: Entry, other: Entry | None) -> Point | None:
+        """The first point at which an entry's mean curve is as good as the score of `other`."""
+        target = other.mean(self.metric) if other else None
         if target is None or not entry.finished:
             return None
         sign = -1 if self.maximize else 1

@@ -26,7 +26,7 @@ def _entry_row(ranking: Ranking, entry: Entry) -> Row:
     for name in dict.fromkeys([ranking.metric, *ends]):
         row |= {f"{name}_mean": entry.mean(name), f"{name}_sd": entry.spread(name)}
     if ranking.baseline is not None:
-        reached = ranking.reaches_baseline(entry) or {}
+        reached = ranking.reaches(entry, ranking.baseline) or {}
         row["steps_to_baseline"] = reached.get("step")
         row["seconds_to_baseline"] = reached.get("seconds")
     return row | {"edge": "; ".join(entry.edges)}

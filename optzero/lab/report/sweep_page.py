@@ -38,7 +38,7 @@ def sweep_page(rankings: list[Ranking], found: Survey) -> str:
 
 def _section(ranking: Ranking, number: int, figure_numbers: Iterator[int]) -> Iterator[Block]:
     if winner := ranking.winner:
-        lead = f"The best by {wording.goal(ranking)} is {wording.name(ranking, winner)}."
+        lead = f"The best is {wording.name(ranking, winner)}."
         yield Paragraph(" ".join([*wording.comparison(ranking), *_budget(ranking)]), lead)
     caption = f"Settings in order of {wording.goal(ranking)}. "
     if ranking.has_seeds:
@@ -55,6 +55,8 @@ def _section(ranking: Ranking, number: int, figure_numbers: Iterator[int]) -> It
     if winner:
         caption = "The best optimizer's config."
         yield Listing(f"Listing {number}.", caption, wording.winner_yaml(ranking))
+        if overrides := winner.finished[0].record.overrides:
+            yield Listing("To repeat it.", "Add this to the app's command.", shlex.join(overrides))
 
 
 def _budget(ranking: Ranking) -> list[str]:

@@ -1,5 +1,6 @@
 """The cells and sentences that the terminal and the page share."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,15 +13,17 @@ from rich.text import Text
 
 from optzero.config.resolve.export import dumped
 from optzero.core.node import WORDS
-from optzero.lab.report.intervals import Estimate
+from optzero.lab.report.intervals import Estimate, rounded
 from optzero.lab.report.ranking import Entry, Ranking, number
 from optzero.lab.report.trials import CHANGES
 from optzero.lab.training.assembly import is_chain
 from optzero.lab.training.ledger import Trial
-from optzero.lab.training.record import Record
+from optzero.lab.training.record import CLOCKS, Record
 from optzero.optimizer.modular import Spec
 
 EDGE = "†"
+_MOST_METRICS = 3  # In a table. The CSV has them all.
+_NOT_SHOWN = (*CLOCKS, "train_loss")
 
 
 @dataclass(frozen=True)
@@ -75,9 +78,14 @@ def tally(records: Iterable[Record | Trial]) -> str:
     return f"{counts.total()} run{'s' * (counts.total() != 1)}: {parts}"
 
 
+def validation(metric: str) -> str:
+    """`validation loss` for `loss`. A name such as `val_loss` already says what it is."""
+    return metric if re.match("val|eval|test|train", metric) else f"validation {metric}"
+
+
 def goal(ranking: Ranking) -> str:
     better = "higher" if ranking.maximize else "lower"
-    return f"{ranking.scoring} validation {ranking.metric} ({better} is better)"
+    return f"{ranking.scoring} {validation(ranking.metric)} ({better} is better)"
 
 
 def columns(ranking: Ranking) -> list[Column]:
@@ -89,14 +97,15 @@ def columns(ranking: Ranking) -> list[Column]:
     if "lr_scale" in ranking.keys:
         lrs = (str(entry.runs[0].record.optimizer.get("lr", "")) for entry in entries)
         found.append(Column("scaled lr", [short_value(lr) for lr in lrs]))
-    for metric in dict.fromkeys([ranking.metric, "loss"]):
-        if metric == ranking.metric or any(entry.finals(metric) for entry in entries):
-            found.append(Column(metric, [_estimate(entry, metric) for entry in entries]))
+    recorded = dict.fromkeys(name for e in entries for run in e.finished for name in run.scored)
+    others = (name for name in ("loss", *recorded) if name in recorded and name not in _NOT_SHOWN)
+    for metric in list(dict.fromkeys([ranking.metric, *others]))[:_MOST_METRICS]:
+        found.append(Column(metric, [_estimate(entry, metric) for entry in entries]))
     if len({entry.mean("step") for entry in entries if entry.finished}) > 1:
         found.append(Column("steps", [_optional(entry.mean("step"), ".0f") for entry in entries]))
     found.append(Column("seconds", [_optional(entry.mean("seconds"), ".2f") for entry in entries]))
     if ranking.baseline is not None:
-        reached = [ranking.reaches_baseline(entry) or {} for entry in entries]
+        reached = [ranking.reaches(entry, ranking.baseline) or {} for entry in entries]
         found += [
             Column("steps to baseline", [_optional(p.get("step"), ".0f") for p in reached]),
             Column("seconds to baseline", [_optional(p.get("seconds"), ".2f") for p in reached]),
@@ -109,22 +118,37 @@ def columns(ranking: Ranking) -> list[Column]:
 
 
 def comparison(ranking: Ranking) -> list[str]:
-    """Sentences on how far the winner is ahead of the second, and on how sure that is."""
+    """Sentences on how far the winner is ahead of the second, how sure that is, and how soon."""
     if len(ranking.entries) < 2 or not ranking.entries[1].rank or ranking.entries[1].broken:
         return []
-    first, second = (
+    first, second = ranking.entries[:2]
+    said = [
+        f"Its {ranking.metric} is {first.mean(ranking.metric):.4g}, against "
+        f"{second.mean(ranking.metric):.4g} for the next best ({name(ranking, second)}).",
+    ]
+    ours, theirs = ranking.reaches(first, second), ranking.reaches(second, second)
+    if ours and theirs and ours["step"] < theirs["step"]:
+        said.append(
+            f"It matches that in {ours['step']:.0f} steps and {rounded(ours['seconds'], 2)} s, "
+            f"where the next best takes {theirs['step']:.0f} and {rounded(theirs['seconds'], 2)} s."
+        )
+    return [*said, _certainty(ranking, *([first, second] if ranking.maximize else [second, first]))]
+
+
+def _certainty(ranking: Ranking, higher: Entry, lower: Entry) -> str:
+    scores = [
         {run.record.identity["seed"]: run.scored[ranking.metric] for run in entry.finished}
-        for entry in ranking.entries[:2]
-    )
-    higher, lower = (first, second) if ranking.maximize else (second, first)
+        for entry in (higher, lower)
+    ]
     try:
-        lead = Estimate.of_difference(higher, lower)
+        lead = Estimate.of_difference(*scores)
     except ModuleNotFoundError as error:
-        return [f"The winner's lead has no interval: {error}"]
-    ahead = f"The winner leads the second ({name(ranking, ranking.entries[1])}) by {lead}"
+        return f"The lead has no interval: {error}"
     if lead.margin is None:
-        return [f"{ahead}.", "More seeds would show how much of that is chance."]
-    return [f"{ahead} (95% interval){': too close to call' * (lead.mean <= lead.margin)}."]
+        return "More seeds would show how much of the lead is chance."
+    if not higher.spread(ranking.metric) and not lower.spread(ranking.metric):
+        return "Every seed gave the same result."
+    return f"The lead is {lead} (95% interval){': too close to call' * (lead.mean <= lead.margin)}."
 
 
 def notes(ranking: Ranking) -> list[str]:

@@ -1,6 +1,7 @@
 """Builds a run's task and optimizer from its settings."""
 
 import copy
+import inspect
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -13,12 +14,14 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, get_original_cwd, instantiate
 from pydantic import ValidationError
+from pydantic.fields import FieldInfo
 from torch import nn
 
 from optzero.core.errors import ConfigError, suggest
+from optzero.core.validation import faults_of
 from optzero.lab.training.ranks import Ranks
 from optzero.lab.training.seeding import seed_globals
-from optzero.lab.training.settings import Settings, faults_of
+from optzero.lab.training.settings import Settings
 from optzero.optimizer.modular import Spec, build
 
 HAS_WHITELIST = hasattr(hydra.utils, "execution_whitelist")
@@ -153,6 +156,8 @@ def _instantiate(key: str, config: dict[str, Any], *args: Any) -> Any:
         cause = error.__cause__ if isinstance(error, InstantiationException) else None
         cause = cause or error
         if isinstance(cause, ValidationError):
-            raise ConfigError(faults_of(cause, known=list(config), root=(key,))) from error
+            names = inspect.signature(get_object(config["_target_"])).parameters
+            fields = dict.fromkeys(names, FieldInfo())
+            raise ConfigError(faults_of(cause, f"The {key}", fields, (key,))) from error
         plain = isinstance(cause, ValueError | ImportError)
         raise ConfigError(f"{key}: {cause if plain else repr(cause)}") from error

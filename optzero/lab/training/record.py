@@ -39,7 +39,9 @@ class Record(BaseModel):
     metric: str
     maximize: bool
     labels: dict[str, str]
-    """The overrides that made this run."""
+    """What the overrides that made this run set, by key."""
+    overrides: list[str] = []
+    """Those overrides as they were typed, in a user's app."""
     step: int = 0
     train_seconds: float = 0
     eval_seconds: float = 0

@@ -7,8 +7,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from optzero.core.errors import ConfigError, Fault, suggest
+from optzero.core.errors import ConfigError
 from optzero.core.node import WORDS
+from optzero.core.validation import faults_of
 from optzero.lab.training.record import is_maximized
 
 Count = Annotated[int, Field(gt=0, strict=True)]
@@ -47,7 +48,9 @@ class Settings(BaseModel):
         try:
             torch.device(name)
         except RuntimeError:
-            raise ValueError("expected a device such as cpu, cuda or cuda:1") from None
+            raise ValueError(
+                f"expected a device such as cpu or cuda:1, not {name}."
+            ) from None
         return name
 
     @classmethod
@@ -63,11 +66,14 @@ class Settings(BaseModel):
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Settings":
         """Validates a resolved config."""
+        for key in ("lr", "chain", "nodes", "groups", *WORDS):
+            if key in data:
+                raise ConfigError(f"{key}: There is no such setting. Did you mean optimizer.{key}?")
         maximize = is_maximized(str(data.get("metric", "loss")), data.get("maximize"))
         try:
             settings = cls.model_validate(data | {"maximize": maximize})
         except ValidationError as error:
-            raise ConfigError(faults_of(error, known=list(cls.model_fields))) from None
+            raise ConfigError(faults_of(error, "`optzero run`", cls.model_fields)) from None
         if settings.steps is None and settings.seconds is None:
             raise ConfigError("steps and seconds are both null, so the run would never end.")
         return settings
@@ -75,21 +81,3 @@ class Settings(BaseModel):
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a run to be continued."""
         return self.model_dump(exclude=INCIDENTAL)
-
-
-def faults_of(error: ValidationError, known: list[str], root: tuple[str, ...] = ()) -> list[Fault]:
-    """Pydantic's findings in the words of a config error."""
-    faults = []
-    for found in error.errors():
-        if found["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-            others = (name for name in known if name != found["loc"][-1])
-            hint = suggest(found["loc"][-1], others)
-            if not root and found["loc"][0] in ("lr", "chain", "nodes", "groups", *WORDS):
-                hint = f" Did you mean optimizer.{found['loc'][0]}?"
-            message = f"There is no such setting.{hint}"
-        elif found["type"].startswith("missing"):
-            message = "This setting is required."
-        else:
-            message = f"{found['msg'].removeprefix('Value error, ')}, not {found['input']!r}."
-        faults.append(Fault((*root, *found["loc"]), message))
-    return faults

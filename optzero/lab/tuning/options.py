@@ -9,7 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from optzero.config.plain import plain
 from optzero.core.errors import ConfigError
-from optzero.lab.training.settings import Count, faults_of
+from optzero.core.validation import faults_of
+from optzero.lab.training.settings import Count
 
 _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _PART = r"(\d+\.?\d*|\.\d+)\s*(min|s|m|h|d)\s*"
@@ -58,8 +59,8 @@ class Options(BaseModel):
         try:
             options = cls.model_validate(plain(dict(given)))
         except ValidationError as error:
-            known = list(cls.model_fields)
-            raise ConfigError(faults_of(error, known, ("hydra", "sweeper"))) from None
+            faults = faults_of(error, "The tuner", cls.model_fields, ("hydra", "sweeper"))
+            raise ConfigError(faults) from None
         if options.budget is None and options.n_trials is None:
             raise ConfigError(
                 "The tuner needs a budget. Add hydra.sweeper.budget=1h, or "
