@@ -2,6 +2,7 @@
 
 import csv
 import json
+import pickle
 import shutil
 import sys
 from pathlib import Path
@@ -138,6 +139,15 @@ def test_the_winner_takes_no_betas_from_the_apps_old_config(app):
     assert torch.equal(weights(again.model), weights(won.model))
 
 
+def test_a_kept_winner_runs_again_from_its_file(app):
+    [won] = app("+optzero/keep@model.optimizer=lion", "hydra.run.dir=race")
+    assert main(["report", "race"]) == 0
+    Path("conf/optzero").mkdir()
+    shutil.copy("race/best.yaml", "conf/optzero")
+    [again] = app("+optzero@model.optimizer=best")
+    assert torch.equal(weights(again.model), weights(won.model))
+
+
 def test_a_preset_at_the_wrong_key_is_not_ranked_as_if_it_had_run(app):
     with pytest.raises(optzero.ConfigError, match="did not reach the trainer, which uses AdamW"):
         app("+optzero@optimizer=lion")
@@ -204,6 +214,22 @@ def test_nothing_is_overwritten(app):
         app("hydra.run.dir=out")
     assert record("out") == {"mine": 1}
     assert json.loads(Path("out/optzero-metrics.json").read_text())["status"] == "finished"
+
+
+def test_a_copy_records_where_there_is_no_job_as_under_ddp_spawn(app, lit, monkeypatch):
+    fit = lit.fit
+
+    def elsewhere(model, data, callbacks):
+        copies = pickle.loads(pickle.dumps(callbacks))
+        hydra.core.hydra_config.HydraConfig.instance().cfg = None
+        return fit(model, data, callbacks=copies)
+
+    monkeypatch.setattr(lit, "fit", elsewhere)
+    app(ADAMW, "hydra.run.dir=out")
+    assert (record("out")["status"], record("out")["labels"]) == (
+        "finished",
+        {"optimizer": "adamw"},
+    )
 
 
 def test_it_needs_hydra(lit, monkeypatch):

@@ -145,6 +145,7 @@ def test_the_apps_own_optimizer_and_a_preset_share_their_columns(app):
     app("+optzero/keep@model.optimizer=sgd", "model.optimizer.lr=0.25", "steps=2", to="all/kept")
     assert ranked("optimizer", "optimizer.lr") == [("SGD", "0.5"), ("sgd", "0.25")]
     assert "model.optimizer" not in Path("all/ranking.csv").read_text()
+    assert "also differ" not in Path("all/report.html").read_text()
 
 
 @pytest.mark.usefixtures("no_figures")

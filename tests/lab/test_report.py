@@ -158,6 +158,14 @@ def test_only_seeds_of_one_config_are_pooled():
     assert found == [([1, 3], "Adam", "0"), ([2], "Lion", "0"), ([4], "Adam", "7")]
 
 
+def test_a_difference_that_no_label_shows_is_named():
+    runs = [record([9, 1], 0.1), record([9, 2], 0.2)]
+    runs[1].identity["warmup"] = 5
+    save(*runs)
+    [ranking] = rank(survey(Path("runs")).runs)
+    assert ranking.unlabelled() == ["warmup"]
+
+
 def test_unpaired_seeds_get_welchs_interval_and_equal_ones_no_margin():
     # Both variances are 1, so there are 4 degrees of freedom, where t is 2.776.
     lead = Estimate.of_difference({0: 4, 1: 5, 2: 6}, {3: 1, 4: 2, 5: 3})

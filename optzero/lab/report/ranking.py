@@ -117,6 +117,14 @@ class Ranking:
             found[tuple(entry.labels[key] for key in named)].append(entry)
         return dict(found)
 
+    def unlabelled(self) -> list[str]:
+        """The keys at which the entries' configs differ, and for which no label accounts."""
+        first, *others = (entry.runs[0] for entry in self.entries)
+        places = (run.record.optimizer_key for run in (first, *others))
+        known = tuple(f"{key.split('@')[-1].replace('/', '.')}." for key in (*self.keys, *places))
+        keys = dict.fromkeys(key for other in others for key in _differing(first, other))
+        return [key for key in keys if not f"{key}.".startswith(known) and key != "folder"]
+
     def reaches(self, entry: Entry, other: Entry | None) -> Point | None:
         """The first point at which an entry's mean curve is as good as the score of `other`."""
         target = other.mean(self.metric) if other else None

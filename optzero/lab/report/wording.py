@@ -168,6 +168,9 @@ def notes(ranking: Ranking) -> list[str]:
         found.append("No run has finished, so there is no winner.")
     elif ranking.winner.broken:
         found.append("Every setting diverged or failed on some seed, including the best.")
+    if keys := ranking.unlabelled():
+        listed = ", ".join(keys[:5]) + f" and {len(keys) - 5} more keys" * (len(keys) > 5)
+        found.append(f"These settings' configs also differ in {listed}.")
     records = [run.record for entry in ranking.entries for run in entry.finished]
     if early := [record for record in records if record.history[-1]["step"] < record.step]:
         found.append(

@@ -48,9 +48,7 @@ class Settings(BaseModel):
         try:
             torch.device(name)
         except RuntimeError:
-            raise ValueError(
-                f"expected a device such as cpu or cuda:1, not {name}."
-            ) from None
+            raise ValueError(f"expected a device such as cpu or cuda:1, not {name}.") from None
         return name
 
     @classmethod
