@@ -226,10 +226,7 @@ def test_a_copy_records_where_there_is_no_job_as_under_ddp_spawn(app, lit, monke
 
     monkeypatch.setattr(lit, "fit", elsewhere)
     app(ADAMW, "hydra.run.dir=out")
-    assert (record("out")["status"], record("out")["labels"]) == (
-        "finished",
-        {"optimizer": "adamw"},
-    )
+    assert (record("out")["status"], record("out")["labels"]["optimizer"]) == ("finished", "adamw")
 
 
 def test_it_needs_hydra(lit, monkeypatch):

@@ -66,8 +66,7 @@ class Record(BaseModel):
         if path.name == METRICS and path.exists() and self.found_in(folder) is None:
             warn(f"{path} is not a record of optzero's, so the record goes to {SPARE_METRICS}.")
             path = folder / SPARE_METRICS
-        with replacing(path) as file:
-            file.write(self.model_dump_json(indent=1).encode())
+        save_json(self, path)
 
     @classmethod
     def load(cls, folder: Path) -> "Record":
@@ -111,9 +110,7 @@ class Plan(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
     def save(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        with replacing(folder / PLAN) as file:
-            file.write(self.model_dump_json(indent=1).encode())
+        save_json(self, folder / PLAN)
 
     @classmethod
     def load(cls, folder: Path) -> "Plan":
@@ -173,6 +170,12 @@ def earlier_record(folder: Path, identity: dict[str, Any]) -> Record | None:
 def changes(old: Any, new: Any) -> list[str]:
     """How two configs differ, in words."""
     return [f"{key} was {was} and is now {now}" for key, was, now in differences(old, new)]
+
+
+def save_json(model: BaseModel, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(model.model_dump_json(indent=1).encode())
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from optzero.lab.training.record import Status, replacing
+from optzero.lab.training.record import Status, save_json
 
 BLOW_UP = 10
 """A run whose loss is this many times its first has diverged."""
@@ -27,9 +27,7 @@ class Limits(BaseModel):
 
     def save(self, folder: Path) -> None:
         """Lets the recorder end the run that will start in `folder`."""
-        folder.mkdir(parents=True, exist_ok=True)
-        with replacing(folder / _LIMITS) as file:
-            file.write(self.model_dump_json(indent=1).encode())
+        save_json(self, folder / _LIMITS)
 
     @classmethod
     def load(cls, folder: Path) -> "Limits | None":
