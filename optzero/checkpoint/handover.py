@@ -17,7 +17,10 @@ from optzero.engine.state.store import MISSING, Saved
 
 
 class Handover:
-    """Collects saved buffers in `state`, on which an engine is then bound."""
+    """Saved buffers on their way into a new engine.
+
+    `offer` puts them in `state`, the engine is built on that, and `settle` checks what it took.
+    """
 
     def __init__(self, has_counts: bool = True) -> None:
         self._has_counts = has_counts  # Whether the checkpoint keeps every node's count of steps.

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from optzero.core.errors import warn
 from optzero.core.node import Trait, any_has
 from optzero.hosts.meeting import meet
 from optzero.optimizer.binding import Binding
@@ -42,7 +41,7 @@ def _first_closure(
     """The closure for the first step. Lazy modules need one call of it to get their shapes."""
     params = binding.params()
     if closure is None and all(param.is_meta and param.grad is None for param in params):
-        warn(
+        raise RuntimeError(
             "The optimizer's parameters are on the meta device, so nothing trains: `to_empty` "
             "gives a model new ones. Build the optimizer after it."
         )

@@ -35,7 +35,7 @@ from optzero.hosts.wrappers import (
     steps_in_turns,
 )
 from optzero.model.groups import check_edits, defaults_of, doubts, settings_of, show_rates
-from optzero.model.params import read_params, refuse_shared_memory
+from optzero.model.params import refuse_shared_memory
 from optzero.model.roles import Infos
 from optzero.optimizer.edits import check_new_keys, check_updatable, restart_reshaped
 from optzero.optimizer.guard import Guard, takes_part
@@ -185,7 +185,7 @@ class Binding:
         bind = partial(self.bind, self.blueprint, groups, self.roster.infos, state)
         with outside_autograd():
             if former is not None:
-                restart_reshaped(state, former)
+                restart_reshaped(state, former, set(params))
             elif self.live:  # A copy must know for whom its state was made.
                 former = bind(self.live)
             engine = bind(set(live), former=former)
@@ -290,10 +290,8 @@ class Binding:
         elif gone and len(gone) == len(self._order):  # Two sets of state may not fit in memory.
             self.engine = self.guard = None
             self.optimizer.state.clear()
-        self.roster.replace(gone, new)
-        found = read_params(new).infos
         is_flat = self.partition is not None and not self.partition.whole_tensors
-        self.roster.infos |= found if is_flat else self.roster.identify(self.blueprint, found)
+        self.roster.swap(self.blueprint, gone, new, is_flat)
         self.notice_turns()
 
     def _show_rates(self, engine: Engine, groups: list[dict[str, Any]]) -> None:

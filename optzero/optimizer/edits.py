@@ -1,6 +1,6 @@
 """Checks what a host has done to parameters and state since the engine was bound."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -36,9 +36,9 @@ def check_updatable(info: ParamInfo, index: int) -> ParamInfo:
     return info
 
 
-def restart_reshaped(state: Saved, former: Engine) -> None:
+def restart_reshaped(state: Saved, former: Engine, present: Container[Tensor]) -> None:
     """Drops all state of a parameter whose shape has changed: its step count must go too."""
-    for param in former.params:
+    for param in (param for param in former.params if param.owner in present):
         shape = real_shape(local(param.owner))
         if shape != param.shape and (entries := state.get(param.owner)):
             state[param.owner] = {key: v for key, v in entries.items() if key.startswith(SHARED)}

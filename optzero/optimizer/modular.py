@@ -1,4 +1,4 @@
-"""The two public objects, each of which makes the other: a config, and its optimizer."""
+"""`Spec`, a config, and `Modular`, its optimizer. Each makes the other, so they share a module."""
 
 import os
 from collections import defaultdict
@@ -54,6 +54,16 @@ class Spec:
 
     It stands in for `functools.partial(Optimizer, **config)`, and can be pickled. Two are equal
     if they make the same optimizer, however each was written.
+
+    Args:
+        **config: A config's top-level keys.
+
+    Raises:
+        ConfigError: With every fault in the config.
+
+    Example:
+        >>> spec = optzero.Spec(preset="adamw", lr=3e-4)
+        >>> optimizer = spec(torch.nn.Linear(4, 2))
     """
 
     _resolved: Resolved
@@ -68,10 +78,15 @@ class Spec:
 
     @classmethod
     def load(cls, /, source: Source = None, *, key: str | None = None, **overrides: Any) -> "Spec":
-        """Reads a YAML or JSON file, a mapping, a `DictConfig`, a list of entries or a `Spec`.
+        """Reads a config, and applies overrides to it.
 
-        `key`, such as "model.optimizer", leads to the optimizer in a larger config. An override's
-        name may be dotted. Mappings merge, and everything else replaces.
+        Args:
+            source: A YAML or JSON file, a mapping, a `DictConfig`, a list of nodes or a `Spec`.
+            key: Where the optimizer is in a larger config, such as "model.optimizer".
+            **overrides: Keys, which may be dotted. Mappings merge, and all else replaces.
+
+        Example:
+            >>> spec = optzero.Spec.load({"preset": "adamw"}, **{"nodes.Adam.beta2": 0.95})
         """
         if isinstance(source, Spec):
             return source._with(overrides)
@@ -86,7 +101,7 @@ class Spec:
         process_group: Any = None,
         **overrides: Any,
     ) -> "Modular":
-        """An optimizer for `params`. Overrides beat this config, wherever it wrote a value."""
+        """An optimizer for `params`. The arguments are those of `build`, and overrides win."""
         optimizer = Modular.__new__(Modular)
         optimizer._set_up(params, self._with(overrides), model, process_group)
         return optimizer
@@ -151,9 +166,18 @@ torch.serialization.add_safe_globals([Spec])
 
 
 class Modular(torch.optim.Optimizer):
-    """An optimizer made of a chain of nodes: `Modular(model, Adam(), WeightDecay(0.01), lr=3e-4)`.
+    """A torch optimizer made of a chain of nodes.
 
-    The keywords are a config's top-level keys, and `model` and `process_group` as for `build`.
+    Args:
+        params: A module, or tensors, named tensors or group dicts.
+        *chain: The nodes, in the order in which the gradient meets them.
+        model: As for `build`.
+        process_group: As for `build`.
+        **config: A config's other top-level keys.
+
+    Example:
+        >>> from optzero.nodes import Adam, WeightDecay
+        >>> optimizer = optzero.Modular(torch.nn.Linear(4, 2), Adam(), WeightDecay(0.01), lr=3e-4)
     """
 
     _binding: Binding
@@ -209,7 +233,14 @@ class Modular(torch.optim.Optimizer):
         meet(binding.optimizer)
 
     def step(self, closure: Callable[..., Any] | None = None) -> Any:
-        """Takes one step, and returns the closure's first loss."""
+        """Updates the parameters once.
+
+        Args:
+            closure: Computes and returns the loss. Chains that read the loss need it.
+
+        Returns:
+            What the first call of the closure returned, or None.
+        """
         if torch.compiler.is_compiling() or step_is_watched(self):
             return _watched_step(self, closure)
         binding = self._binding
@@ -246,7 +277,15 @@ class Modular(torch.optim.Optimizer):
         return explain(self._binding.blueprint, self._ready(), self.param_groups, self.total_steps)
 
     def node(self, name: str) -> NodeView:
-        """The state and the actions of the node with this label or path."""
+        """A read-only view of the state and the actions of one node.
+
+        Args:
+            name: The node's label, or its path such as "1.inner.0".
+
+        Example:
+            >>> optimizer = optzero.build(torch.nn.Linear(4, 2), preset="adamw")
+            >>> means = optimizer.node("Adam").mean  # By parameter.
+        """
         return NodeView(self._ready, name)
 
     def monitor(self, on: bool = True) -> Monitor:
@@ -257,16 +296,19 @@ class Modular(torch.optim.Optimizer):
         return monitor
 
     def hyperparameters(self) -> list[dict[str, Any]]:
-        """For each group: `lr`, torch's words and each `Label.field`, with scales and schedules.
+        """The values in use in each group, with scales and schedules applied.
 
         Schedules stand at the last step that was taken, or before that at the first.
+
+        Returns:
+            A dict for each group: `lr`, `weight_decay` and the like, and each `Label.field`.
         """
         hyperparameters = self._ready().runtime.hyperparameters
         return list(map(hyperparameters.values, range(len(self.param_groups))))
 
     @property
     def total_steps(self) -> int | None:
-        """The length of the run, for schedules. Set it if the config says `auto`."""
+        """The length of the run in updates, for schedules. Set it if the config says `auto`."""
         return self._binding.progress.total_steps(self._binding.blueprint)
 
     @total_steps.setter
@@ -333,6 +375,11 @@ class Modular(torch.optim.Optimizer):
                 groups[:0] = earlier
 
     def state_dict(self) -> dict[str, Any]:
+        """The state, the groups and a header with the config, as tensors, numbers and strings.
+
+        It is a collective if a node needs whole tensors of sharded parameters, as those of `muon`
+        do under FSDP2: all ranks must then call it. In any other case one rank may call it alone.
+        """
         meet(self._binding.optimizer)
         self._binding.prepare_to_save()
         return with_header(super().state_dict(), self._binding.target(), self._binding.progress)
@@ -340,7 +387,18 @@ class Modular(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any], settings: bool | None = None) -> None:
         """Continues a run of optzero or of `torch.optim`.
 
-        Without `settings`, only its buffers are taken. By default the config's `on_load` decides.
+        Args:
+            state_dict: What that optimizer's `state_dict` returned.
+            settings: Whether to take its hyperparameters as well as its buffers. By default the
+                config's `on_load` decides.
+
+        Raises:
+            ValueError: If the checkpoint does not fit. The optimizer is then unchanged.
+
+        Example:
+            >>> model = torch.nn.Linear(4, 2)
+            >>> saved = torch.optim.AdamW(model.parameters()).state_dict()
+            >>> optzero.build(model, preset="adamw").load_state_dict(saved)
         """
         binding, state_dict = self._binding, copy(state_dict)
         if settings is None:
@@ -393,19 +451,35 @@ def build(
     process_group: Any = None,
     **overrides: Any,
 ) -> "Modular":
-    """An optimizer for `params`, from a config and overrides as `Spec.load` takes them.
+    """Makes an optimizer from a config.
 
-    `model` is the module that owns bare tensors. Without it, that is searched for if the config
-    depends on names, roles or layouts.
+    Args:
+        params: A module, or tensors, named tensors or group dicts.
+        source: A config, as `Spec.load` takes it.
+        model: The module that owns bare tensors. Without it, that is searched for if the config
+            depends on names, roles or layouts.
+        process_group: The ranks that hold copies of the parameters and take every step together,
+            and so can share out matrix factorisations: a `ProcessGroup`, "world", or "self".
+        **overrides: Top-level or dotted keys, which beat those of `source`.
 
-    `process_group` names the ranks that hold copies of the parameters and take every step together,
-    which then share out matrix factorisations: a `ProcessGroup`, "world", or "self" for no others.
+    Returns:
+        The optimizer, with its state allocated.
+
+    Example:
+        >>> optimizer = optzero.build(torch.nn.Linear(4, 2), preset="soap", lr=3e-3)
     """
     return Spec.load(source, **overrides)(params, model=model, process_group=process_group)
 
 
 class Optimizer(Modular):
-    """A `Modular` whose constructor takes a config's keys: the usual `_target_` for Hydra."""
+    """A `Modular` whose constructor names a config's keys: the usual `_target_` for Hydra.
+
+    A key that is left out keeps the preset's value, and None clears that.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> optimizer = optzero.Optimizer(model.parameters(), 3e-4, preset="adamw")
+    """
 
     def __init__(
         self,

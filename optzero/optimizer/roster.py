@@ -1,7 +1,7 @@
 """What an optimizer knows of its parameters: their names, roles and layouts, and their model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from weakref import ref
 
 from torch import Tensor, nn
@@ -65,13 +65,29 @@ class Roster:
         warn_of_guesses(blueprint, infos)
         return infos
 
-    def replace(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
-        """Puts each new tensor in the place of an old one, if there are as many of each."""
+    def swap(
+        self, blueprint: Blueprint, old: Sequence[Tensor], new: Sequence[Tensor], flat: bool
+    ) -> None:
+        """Takes in tensors that replace others: one for one, if there are as many of each.
+
+        A copy of a parameter, such as master weights in float32, has the identity of the original.
+        No model is searched for if they are `flat` pieces of many parameters.
+        """
         moved = dict(zip(old, new, strict=True)) if len(old) == len(new) else {}
         self.infos = {moved.get(param, param): info for param, info in self.infos.items()}
         self.passed.infos = {moved.get(p, p): info for p, info in self.passed.infos.items()}
         for group in self.passed.groups:
             group["params"] = [moved.get(param, param) for param in group["params"]]
+        copies = {
+            tensor: replace(self.infos[tensor], tensor=tensor)
+            for tensor in moved.values()
+            if not isinstance(tensor, nn.Parameter)
+            and tensor.shape == self.infos[tensor].tensor.shape
+        }
+        self.infos |= copies
+        if others := [tensor for tensor in new if tensor not in copies]:
+            found = read_params(others).infos
+            self.infos |= found if flat else self.identify(blueprint, found)
 
     def follow(self, blueprint: Blueprint, params: Sequence[Tensor]) -> None:
         """Identifies those of `params` that are no longer lazy, and forgets all other tensors."""

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import optzero
 from optzero.engine.state import floats
 from optzero.testing.problem import Run, start
+from tests.factory.mixture import Mixture
 
 pytestmark = pytest.mark.filterwarnings("error::optzero.ChainWarning")
 
@@ -244,11 +245,11 @@ def test_a_model_on_meta_trains_once_it_has_memory(preset):
         torch.__future__.set_swap_module_params_on_conversion(False)
 
 
-def test_parameters_that_to_empty_has_left_behind_draw_a_warning():
+def test_parameters_that_to_empty_has_left_behind_are_refused():
     model = nn.Linear(3, 3, device="meta")
     optimizer = optzero.build(model.parameters(), preset="adamw")
     model.to_empty(device="cpu")(torch.ones(3)).sum().backward()
-    with pytest.warns(optzero.ChainWarning, match="Build the optimizer after it"):
+    with pytest.raises(RuntimeError, match="Build the optimizer after it"):
         optimizer.step()
 
 
@@ -341,3 +342,13 @@ def test_adding_a_group_binds_that_group_alone(monkeypatch):
     twins = [weight(3) for _ in range(6)]
     step(torch.optim.Adam(twins, 0.1))
     torch.testing.assert_close(params, twins)
+
+
+def test_master_copies_take_the_routes_and_layouts_of_their_originals():
+    model, twin = Mixture(), Mixture()
+    expected, optimizer = (optzero.build(each, preset="muon") for each in (model, twin))
+    for group in optimizer.param_groups:
+        group["params"] = [param.detach().clone().requires_grad_() for param in group["params"]]
+    step(expected), step(optimizer)
+    found, wanted = ([g["params"] for g in each.param_groups] for each in (optimizer, expected))
+    torch.testing.assert_close(found, wanted)

@@ -1,6 +1,7 @@
 """DeepSpeed itself, on two gloo ranks, takes the steps of a plain loop or refuses the chain."""
 
 import os
+import warnings
 from functools import partial
 
 import pytest
@@ -9,8 +10,9 @@ import torch.distributed as dist
 from torch import nn
 
 import optzero
+from optzero.authoring import Pointwise
 from tests.engine.ranks import spawn
-from tests.engine.test_wrappers import COLUMNS, CONFIGS, ON_A_GRID, rows, table
+from tests.engine.test_wrappers import COLUMNS, CONFIGS, ON_A_GRID, nodes_of, rows, table
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed")]
 
@@ -45,8 +47,7 @@ def loss_at(model, step, part=slice(None), dtype=torch.float32):
 
 
 def two_groups(model):
-    weights = [param for param in model.parameters() if param.ndim > 1]
-    biases = [param for param in model.parameters() if param.ndim == 1]
+    weights, biases = (list(model.parameters())[first::2] for first in (0, 1))
     return [{"params": weights}, {"params": biases, "lr": 0.02}]
 
 
@@ -71,21 +72,24 @@ def torchs(groups, bias_decay=0.1):
     return torch.optim.AdamW(groups, lr=0.01, weight_decay=0.1)
 
 
-def started(config, stage, zero=(), **settings):
+def started(config, stage, zero=(), born_sharded=False, **settings):
     import deepspeed
 
     # Or it would compile its own collectives for shared memory, for a minute.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     os.environ["LOCAL_RANK"] = str(dist.get_rank())
-    model = network()
+    batches = {"train_micro_batch_size_per_gpu": 4}
+    with deepspeed.zero.Init(
+        config_dict_or_path=batches, dtype=torch.float32, enabled=born_sharded
+    ):
+        model = network()
     if callable(config):
         optimizer = config(two_groups(model))
     else:
         optimizer = optzero.build(model if "groups" in config else two_groups(model), config)
     # Stage 3 then cuts the weights' group in two. Its default buffers would take gigabytes.
     sizes = {"sub_group_size": 12, "reduce_bucket_size": 100, "allgather_bucket_size": 100}
-    settings |= {
-        "train_micro_batch_size_per_gpu": 4,
+    settings |= batches | {
         "zero_optimization": {"stage": stage, **sizes, **dict(zero)},
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
@@ -137,11 +141,14 @@ def runs(name):
 
 
 def tried():
-    """Every node that the manual allows, and some of each row that it does not."""
-    return [name for name in CONFIGS if name in ON_A_GRID or runs(name)]
+    """Some of each row of the manual, and each allowed node that FSDP1's tests do not settle."""
+    simple = {name for name in CONFIGS if all(isinstance(n, Pointwise) for n in nodes_of(name))}
+    return [name for name in CONFIGS if name in ON_A_GRID or (name not in simple and runs(name))]
 
 
 def cases(names, folder):
+    warnings.simplefilter("error", optzero.StateWarning)
+    warnings.filterwarnings("ignore", "The checkpoint's settings")
     found = {}
     for stage in STAGES:
         for name, configs in {
@@ -158,6 +165,7 @@ def cases(names, folder):
     for stage in (0, 2):
         for name, config in {"ours": ADAMW, "torchs": torchs}.items():
             found["bf16", name, stage] = partial(trained, config, stage, bf16={"enabled": True})
+    found["born_sharded"] = partial(trained, ADAMW, 3, born_sharded=True)
     found["lr_like"] = partial(trained, ADAMW | {"lr_like": "adamw"}, 3)
     return found | {("node", name): partial(trained, example(name), 1, 3) for name in names}
 
@@ -201,6 +209,10 @@ def test_offloading_leaves_gradients_on_pieces_that_are_not_due(found):
 @pytest.mark.parametrize("stage", [0, 2])
 def test_in_bfloat16_it_equals_torchs_adamw_under_deepspeed(found, stage):
     assert_all_close(found["bf16", "ours", stage], found["bf16", "torchs", stage][0])
+
+
+def test_a_model_that_is_made_under_zero_init(found):
+    assert_all_close(found["born_sharded"], plain(torchs)[0])
 
 
 def test_lr_like_runs_on_the_pieces(found):
