@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from optzero.checkpoint.header import Progress
+from optzero.core.errors import ConfigError
 from optzero.engine.state.params import SHARED
 from optzero.engine.state.store import Saved
 
@@ -22,6 +23,7 @@ class Turns:
 
     def __init__(self) -> None:
         self._groups: dict[Tensor, dict[str, Any]] = {}  # Of each piece that has been seen.
+        self._filled: set[Tensor] = set()  # Those that have had any entries.
         self._done: set[Tensor] = set()
         self._steps = 0
         self._shared: dict[str, Tensor] = {}
@@ -34,6 +36,7 @@ class Turns:
             for piece in group["params"]
             if not isinstance(piece, nn.Parameter)
         }
+        self._filled |= {piece for piece in self._groups if piece.numel()}
 
     def restart(self) -> None:
         """Makes the next call the start of a round, as after a load."""
@@ -45,7 +48,13 @@ class Turns:
         shown = optimizer.param_groups
         self.see(shown)
         due = {piece for group in shown for piece in group["params"]}
-        groups = list({id(group): group for group in self._groups.values()}.values())
+        known = {id(group): group for group in self._groups.values()}
+        groups = shown if known.keys() <= set(map(id, shown)) else list(known.values())
+        if any(not piece.numel() for piece in self._filled):
+            raise ConfigError(
+                "The host has moved pieces of the weights out of memory, as `offload_optimizer` "
+                "to NVMe does, and their state would be lost. Offload to the CPU."
+            )
         held = [group["params"] for group in groups]
         grads = {piece: piece.grad for piece in self._groups if piece not in due}
         for group in groups:

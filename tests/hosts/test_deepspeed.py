@@ -131,6 +131,29 @@ def resumed(first, second, stage, folder):
     return dict(saved), advance(engine, optimizer, range(3, 6))
 
 
+def swapped_out():
+    """Swapping to NVMe needs a compiled extension, so a piece is emptied here as it would be."""
+    engine, optimizer = started(ADAMW, 3)
+    advance(engine, optimizer, [0])
+    engine.optimizer.fp32_partitioned_groups_flat[-1].data = torch.empty(0)
+    engine.backward(loss_at(engine, 1))
+    with pytest.raises(optzero.ConfigError) as refusal:
+        engine.step()
+    return str(refusal.value)
+
+
+def with_a_frozen_group(groups):
+    for param in groups[0]["params"]:
+        param.requires_grad_(False)
+    return optzero.build(groups, ADAMW, lr_scale=0.5)
+
+
+def rates_between_steps():
+    engine, optimizer = started(with_a_frozen_group, 3)
+    advance(engine, optimizer, range(2))
+    return [values["lr"] for values in optimizer.hyperparameters()]
+
+
 def example(name):
     """A config on two groups with one rate, as some nodes need."""
     return lambda groups: optzero.build([{"params": g["params"]} for g in groups], CONFIGS[name])
@@ -166,6 +189,7 @@ def cases(names, folder):
         for name, config in {"ours": ADAMW, "torchs": torchs}.items():
             found["bf16", name, stage] = partial(trained, config, stage, bf16={"enabled": True})
     found["born_sharded"] = partial(trained, ADAMW, 3, born_sharded=True)
+    found |= {"swapped_out": swapped_out, "rates": rates_between_steps}
     found["lr_like"] = partial(trained, ADAMW | {"lr_like": "adamw"}, 3)
     return found | {("node", name): partial(trained, example(name), 1, 3) for name in names}
 
@@ -213,6 +237,14 @@ def test_in_bfloat16_it_equals_torchs_adamw_under_deepspeed(found, stage):
 
 def test_a_model_that_is_made_under_zero_init(found):
     assert_all_close(found["born_sharded"], plain(torchs)[0])
+
+
+def test_pieces_that_leave_memory_are_refused(found):
+    assert all("Offload to the CPU" in refusal for refusal in found["swapped_out"])
+
+
+def test_the_rates_can_be_read_while_stage_3_hides_the_parameters(found):
+    assert found["rates"] == [[0.005, 0.01]] * 2
 
 
 def test_lr_like_runs_on_the_pieces(found):
