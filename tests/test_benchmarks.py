@@ -21,11 +21,10 @@ def test_a_row_runs(name):
 
 
 @pytest.mark.slow
-def test_in_place_a_step_moves_only_the_bytes_that_it_must(monkeypatch):
-    monkeypatch.setattr("optzero.engine.fused.launches.WIDTH", 4)
+def test_in_place_a_step_moves_only_the_bytes_that_it_must():
     config = {"preset": "adamw", "compile": True}
     # AdamW reads four tensors of float32 and writes three. Buckets copy two in, and one out.
     count, size = launches.counted("8 tensors", buckets=False, **config)
     assert size == pytest.approx(4 * 7, rel=0.01)
-    assert count == 2 * 2  # Each launch's numbers are sent ahead of it.
+    assert count == 8 + 1  # The step's numbers are sent ahead of the kernels.
     assert launches.counted("8 tensors", **config)[1] == pytest.approx(4 * (7 + 2 * 3), rel=0.01)

@@ -1,7 +1,7 @@
 """What a node's methods are given: its slots, and what it may know of the step."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +14,14 @@ from optzero.core.space import Tensors
 
 Reduction = Literal["sum", "mean", "max"]
 Reducer = Callable[[Reduction, Sequence[Tensor], bool], Sequence[Tensor]]
+
+
+class Measure(NamedTuple):
+    """A reduction over all parameters, or each one, of `count` tensors at once."""
+
+    kind: Reduction
+    count: int  # type: ignore[assignment]
+    tensorwise: bool
 
 
 def reduce_whole(kind: Reduction, tensors: Sequence[Tensor], tensorwise: bool) -> list[Tensor]:

@@ -18,14 +18,16 @@ from optzero.core.kinds import (
 )
 from optzero.core.node import Chain, Node, Trait, any_has, label, walk
 from optzero.core.space import Tensors
-from optzero.engine.constraints.stages import Deferred, Landing, ShapedStage, deferred_in
-from optzero.engine.fused.stage import FusedStage, fusable
+from optzero.engine.constraints.stages import Deferred, Landing
+from optzero.engine.fused.nodes import fusable, is_short
+from optzero.engine.fused.stage import FusedStage
+from optzero.engine.lists import added
 from optzero.engine.sharded import bind_sharded, by_tensor
 from optzero.engine.stages.container import ContainerStage
 from optzero.engine.stages.owned import Owned
 from optzero.engine.stages.per_tensor import PerTensorStage
 from optzero.engine.stages.projection import ProjectionStage
-from optzero.engine.stages.stage import Runtime, Stage, added, runs_as
+from optzero.engine.stages.stage import Runtime, Stage, runs_as
 from optzero.engine.stages.subsets import AsMatrices, is_rearranged
 from optzero.engine.stages.whole_vector import ConcatenatedStage, ReshapingStage, VectorStage
 from optzero.engine.state.hyperparameters import Site
@@ -78,7 +80,8 @@ class BoundChain(Stage):
             self._stages.append((run, stage))
             self.children.append(stage)
         if params and final and defers:
-            places = [p for p in deferred_in(self) if not (searched and _is_penalty(p.site.node))]
+            places = list(self.descendants(Deferred))
+            places = [p for p in places if not (searched and _is_penalty(p.site.node))]
             self._stages.append(([], Landing(runtime, params, places)))
 
     def __call__(self, flow: Flow) -> Flow:
@@ -92,6 +95,9 @@ class BoundChain(Stage):
 
     def to_evaluation(self) -> Tensors:
         return added((stage.to_evaluation() for _, stage in self._stages), len(self.params))
+
+    def leaves_absent_rows(self, param: Param, lazy: bool) -> bool:
+        return self._children_leave_absent_rows(param, lazy)
 
     def _bind(self, site: Site, later: Sequence[Site]) -> Stage:
         """The stage for a node of any other kind. `later` are the nodes after it."""
@@ -146,9 +152,7 @@ def _bind_to_each_tensor(runtime: Runtime, params: Sequence[Param], sites: Seque
     (site,) = sites
     if runs_as(site.node, Pointwise):
         return FusedStage(runtime, params, sites, final=False)
-    kind: Callable[..., Stage] = PerTensorStage
-    if isinstance(site.node, Projection | Proximal):
-        kind = ProjectionStage if isinstance(site.node, Projection) else ShapedStage
+    kind = ProjectionStage if isinstance(site.node, Projection) else PerTensorStage
     bind: Callable[[Sequence[Param]], Stage] = partial(kind, runtime, site=site)
     if site.node.has(Trait.MATRICES) and any(map(is_rearranged, params)):
         return AsMatrices(runtime, params, bind)
@@ -184,15 +188,16 @@ def _runs(sites: Sequence[Site], fuse: bool, sharded: bool) -> list[list[Site]]:
     If the parameters are `sharded`, nodes that see them alike also share a trip to their owners.
     """
 
-    def joins(first: Node, node: Node) -> bool:
+    def joins(run: list[Site], node: Node) -> bool:
+        first = run[0].node
         if runs_as(first, Pointwise):
-            return fusable([node])
+            return fusable([node]) and is_short([*(site.node for site in run), node])
         alike = first.has(Trait.MATRICES) == node.has(Trait.MATRICES)
         return sharded and alike and _sees_each_tensor(first) and _sees_each_tensor(node)
 
     runs: list[list[Site]] = []
     for site in sites:
-        if fuse and runs and joins(runs[-1][0].node, site.node):
+        if fuse and runs and joins(runs[-1], site.node):
             runs[-1].append(site)
         else:
             runs.append([site])

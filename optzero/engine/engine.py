@@ -13,7 +13,7 @@ from optzero.core.constraints import top_search
 from optzero.core.errors import ConfigError
 from optzero.core.flow import Flow
 from optzero.core.kinds import Container, Pointwise, Reshaping, WholeVector, sees_all_parameters
-from optzero.core.node import Chain, Trait, label, walk
+from optzero.core.node import Chain, Trait, any_has, label, walk
 from optzero.core.objective import Objective, Trials
 from optzero.core.slots import Slot, zeros
 from optzero.core.space import masked
@@ -24,10 +24,10 @@ from optzero.engine.closure.objective import ClosureObjective
 from optzero.engine.constraints.orthant import Orthant
 from optzero.engine.constraints.region import Interval, Region
 from optzero.engine.distributed import local
+from optzero.engine.fused.blocks import sizes_for
 from optzero.engine.monitor import Monitor
 from optzero.engine.run_info import RunInfo
-from optzero.engine.sparse import lazy_tables
-from optzero.engine.stages.owned import owned_in
+from optzero.engine.stages.owned import Owned
 from optzero.engine.stages.stage import Runtime, Stage, runs_as
 from optzero.engine.state.dither import Dither
 from optzero.engine.state.hyperparameters import Hyperparameters
@@ -91,13 +91,14 @@ class Engine:
             compiled and not monitor,
             monitor,
             buckets=blueprint.buckets,
+            sparse=any_has(blueprint.chain, Trait.ROWS),
         )
         for param in params:
             if compensated and param.owner.dtype in LOW_PRECISION:
                 store.reserve(param, ROUNDING, zeros)
         self._chain = BoundChain(self.runtime, blueprint.chain, params, final=True)
         self.stages = self._chain.by_path()
-        self._owned = list(owned_in(self._chain))
+        self._owned = list(self._chain.descendants(Owned))
         if any(leaf.is_complex() for leaf in self._leaves):
             _refuse_complex(blueprint.chain, params, self.stages)
         stateful = {owner for owner, _ in store.reserved}
@@ -122,7 +123,7 @@ class Engine:
             replicas=self.runtime.replicas,
             constraints=None,
             doubts_lone_residual=not first(Trait.RESIDUALS),
-            tables=lazy_tables(self._chain, params) if lazy else set(),
+            tables=_lazy_tables(self._chain) if lazy else set(),
         )
         search = top_search(blueprint.chain)
         self._by_orthants = search is not None and search.honours == "separable"
@@ -178,7 +179,7 @@ class Engine:
         known = None
         if self._run_info.repeatable:
             known = self._trials.take(info.space.flatten(info.data))
-        trials = weakref.proxy(self._trials) if self._run_info.repeatable else None
+        trials: Any = weakref.proxy(self._trials) if self._run_info.repeatable else None
         point = ClosureObjective(Evaluator(info, self._run_info, closure), trials)
         if begun is None:
             point.begin(known)
@@ -277,6 +278,13 @@ class Engine:
         if not all(moved):
             leaves = [leaf for leaf, has_moved in zip(leaves, moved, strict=True) if has_moved]
         torch.autograd.graph.increment_version(leaves)
+
+
+def _lazy_tables(chain: Stage) -> set[Param]:
+    """The parameters whose sparse gradients can pass through a chain as they are."""
+    large = (p for p in chain.params if len(p.shape) > 1 and p.size > sizes_for(p.device).small)
+    plain = (p for p in large if not (p.sharding or p.eight_bit or p.owner.is_complex()))
+    return {param for param in plain if chain.leaves_absent_rows(param, lazy=False)}
 
 
 def _refuse_complex(chain: Chain, params: Sequence[Param], stages: Mapping[str, Stage]) -> None:

@@ -10,9 +10,9 @@ import torch
 from optzero.engine.distributed import Ranks
 from optzero.engine.distributed.grid import Grid
 from optzero.engine.distributed.replicas import on_meshes
-from optzero.engine.fused.stage import FusedStage
+from optzero.engine.lists import grouped
 from optzero.engine.stages.owned import Bind, Owned
-from optzero.engine.stages.stage import Runtime, Stage, grouped
+from optzero.engine.stages.stage import Runtime, Stage
 from optzero.engine.stages.subsets import Gathered, whole
 from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.params import SHARED, Param
@@ -41,8 +41,7 @@ def by_tensor(runtime: Runtime, params: Sequence[Param], bind: Bind) -> Stage | 
     scratch = Store(defaultdict(dict), runtime.store.anchor, None, None)
     template = bind(replace(runtime, store=scratch, replicas=Ranks(), monitor=None), samples)
     shares_state = any(key.startswith(SHARED) for _, key in scratch.reserved)
-    fused = [stage for stage in template.by_path().values() if isinstance(stage, FusedStage)]
-    apart = all(measure.tensorwise for stage in fused for measure in stage.measures)
+    apart = all(own.tensorwise for stage in template.descendants(Stage) for own in stage.measures)
     return template if apart and not shares_state and all(map(_is_cut_into_boxes, params)) else None
 
 

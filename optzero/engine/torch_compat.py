@@ -124,14 +124,12 @@ def _whole_registers(wanted: bool) -> Iterator[None]:
         cpp.get_loop_body_lowp_fp = own
 
 
-def compile_graph(
-    graph: fx.GraphModule, narrow: bool, side_by_side: bool
-) -> Callable[..., Sequence[Tensor]]:
+def compile_graph(graph: fx.GraphModule, narrow: bool) -> Callable[..., Sequence[Tensor]]:
     """Hands a traced graph to Inductor. Raises if torch cannot, and nodes run eagerly.
 
     `torch.compile` would check guards at every call, and compile again for new sizes and values.
     A `narrow` graph, on 16 bits or fewer, is bound by its arithmetic, so a CPU may fuse products
-    with sums, as a GPU does. With `side_by_side`, a GPU runs independent loops in one launch.
+    with sums, as a GPU does.
     """
     from torch._functorch.config import patch
     from torch._guards import TracingContext, tracing
@@ -149,8 +147,6 @@ def compile_graph(
         # formula at each use, and takes minutes. The named values are then fused into one loop.
         options |= {"realize_reads_threshold": 0, "max_fusion_size": 1000}
         options["cpp.max_horizontal_fusion_size"] = 1000
-    if side_by_side:
-        options |= {"combo_kernels": True, "combo_kernel_foreach_dynamic_shapes": True}
     halves = min(fake.dtype.itemsize for fake in fakes if fake.dtype != torch.bool) == 2
     with tracing(TracingContext(fakes[0].fake_mode)), cache, _whole_registers(halves):
         run: Callable[..., Sequence[Tensor]] = inductor(graph, fakes, options)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import optzero
 from optzero.core.kinds import Pointwise
-from optzero.engine.fused import buckets, inductor
+from optzero.engine.fused import blocks, inductor
 from optzero.testing import check_config
 from optzero.testing.problem import Run
 
@@ -221,8 +221,8 @@ def test_tiles_and_buckets_change_nothing(tensorwise, monkeypatch):
         "chain": ["Adam", {"ClipNorm": {"max_norm": 1, "tensorwise": tensorwise}}],
     }
     expected = advance(*make("cpu", torch.float64, **config), range(3))
-    for sizes in (buckets.Sizes(0, 0, 10**4), buckets.Sizes(10**6, 10**6, 10**6)):
-        monkeypatch.setattr(buckets, "CPU", sizes)
+    for sizes in (blocks.Sizes(0, 0, 10**4), blocks.Sizes(10**6, 10**6, 10**6)):
+        monkeypatch.setattr(blocks, "CPU", sizes)
         torch.testing.assert_close(
             advance(*make("cpu", torch.float64, **config), range(3)), expected
         )

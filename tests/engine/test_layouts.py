@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import optzero
 from optzero.core.kinds import Pointwise
-from optzero.engine.fused import buckets, inductor, launches
+from optzero.engine.fused import blocks, inductor
 
 SHAPES = [(6, 4), (4,), (3, 4), (), (0, 2), (7,), (5, 4), (1,), (2, 3, 2)]
 POINTWISE = [
@@ -49,7 +49,7 @@ def test_changing_gradients_give_torchs_result(name):
 @pytest.mark.parametrize("node", POINTWISE, ids=lambda node: node.__name__)
 def test_a_bucket_with_gaps_gives_what_each_tensor_does_alone(node, monkeypatch):
     together = trained(built(node.example))
-    monkeypatch.setattr(buckets, "CPU", buckets.Sizes(0, 0, 100))
+    monkeypatch.setattr(blocks, "CPU", blocks.Sizes(0, 0, 100))
     torch.testing.assert_close(together, trained(built(node.example)), rtol=1e-9, atol=1e-9)
 
 
@@ -88,7 +88,6 @@ def test_missing_gradients_move_no_state():
 def traced_only(monkeypatch):
     monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
     monkeypatch.setattr(inductor, "compiled", {})
-    monkeypatch.setattr(launches, "WIDTH", 2)
 
 
 @pytest.mark.slow
@@ -102,8 +101,7 @@ def test_tensors_read_in_place_give_the_same(preset, traced_only):
 
 
 @pytest.mark.slow
-def test_in_place_a_step_is_a_few_launches_with_no_copy_and_no_read(monkeypatch):
-    monkeypatch.setattr(launches, "WIDTH", 4)
+def test_in_place_a_step_is_one_launch_for_each_tensor_with_no_copy_and_no_read(monkeypatch):
     torch.manual_seed(0)
     ours = [torch.randn(size, 3, requires_grad=True) for size in range(1, 11)]
     theirs = [param.detach().clone().requires_grad_() for param in ours]
@@ -115,8 +113,8 @@ def test_in_place_a_step_is_a_few_launches_with_no_copy_and_no_read(monkeypatch)
     for mine, other in zip(ours, theirs, strict=True):
         mine.grad = other.grad = torch.randn_like(mine)
     optimizer.step(), peer.step(), peer.step()
-    called, launched, run = set(), [], launches.ManyAtOnce._run
-    monkeypatch.setattr(launches.ManyAtOnce, "_run", lambda *args: launched.append(run(*args)))
+    called, launched, run = set(), [], inductor.Kernel.run
+    monkeypatch.setattr(inductor.Kernel, "run", lambda *args: launched.append(run(*args)))
 
     class Calls(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -126,5 +124,5 @@ def test_in_place_a_step_is_a_few_launches_with_no_copy_and_no_read(monkeypatch)
     with Calls():
         optimizer.step()
     torch.testing.assert_close(ours, theirs)
-    assert len(launched) == 3
-    assert called <= {"view", "lift_fresh", "fill_"}  # The last is of step counts, on the host.
+    assert len(launched) == len(ours)
+    assert called <= {"view"}

@@ -10,7 +10,7 @@ import torch
 
 import optzero
 from optzero.core.kinds import Pointwise
-from optzero.engine.fused import buckets, launches
+from optzero.engine.fused import blocks
 from optzero.engine.state import codes, dither, rounding
 
 BF16 = torch.bfloat16
@@ -205,15 +205,14 @@ def test_rounding_depends_on_the_seed_and_not_on_the_layout(lean, monkeypatch):
 
     expected = result()
     assert not torch.equal(result(seed=1), expected)
-    for sizes in (buckets.Sizes(0, 0, 1000), buckets.Sizes(10**6, 10**6, 10**6)):
-        monkeypatch.setattr(buckets, "CPU", sizes)
+    for sizes in (blocks.Sizes(0, 0, 1000), blocks.Sizes(10**6, 10**6, 10**6)):
+        monkeypatch.setattr(blocks, "CPU", sizes)
         assert torch.equal(result(), expected)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [*LEAN.values(), LEAN["int8"] | {"buckets": False}], ids=str)
-def test_kernels_round_as_the_eager_path_does(options, monkeypatch):
-    monkeypatch.setattr(launches, "WIDTH", 2)
+def test_kernels_round_as_the_eager_path_does(options):
     with warnings.catch_warnings():
         warnings.simplefilter("error", optzero.CompileWarning)
         compiled = run_and_resume({"preset": "adamw", "compile": True, **options})

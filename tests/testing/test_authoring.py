@@ -8,7 +8,7 @@ from torch import nn
 import optzero
 from optzero import authoring
 from optzero.authoring import Field, PerTensor, Pointwise, Projection, Trait, full, scalar, zeros
-from optzero.engine.fused import buckets
+from optzero.engine.fused import blocks
 from optzero.testing import check_node
 from tests.nodes.streams import SHAPES, G, built, close, ema, path
 
@@ -80,14 +80,14 @@ class OverMeanNorm(Pointwise):
 @pytest.mark.parametrize(
     ("sizes", "compile"),
     [
-        (buckets.CPU, False),
-        (buckets.Sizes(0, 0, 3), False),
-        pytest.param(buckets.Sizes(6, 100, 100), True, marks=pytest.mark.slow),
+        (blocks.CPU, False),
+        (blocks.Sizes(0, 0, 3), False),
+        pytest.param(blocks.Sizes(6, 100, 100), True, marks=pytest.mark.slow),
     ],
     ids=["in a bucket", "in tiles", "compiled"],
 )
 def test_a_pointwise_node_keeps_a_scalar_for_each_tensor(sizes, compile, monkeypatch):
-    monkeypatch.setattr(buckets, "CPU", sizes)
+    monkeypatch.setattr(blocks, "CPU", sizes)
     parts = np.split(G, np.cumsum([np.prod(shape, dtype=int) for shape in SHAPES])[:-1], axis=1)
     expected = [part / (ema((part**2).sum(1, keepdims=True), 0.75) + 1) for part in parts]
     found = -np.diff(path(built(chain=[OverMeanNorm()], lr=1, compile=compile)), axis=0)

@@ -15,8 +15,8 @@ from optzero.core.kinds import Container
 from optzero.core.node import Chain, walk
 from optzero.core.objective import Objective
 from optzero.core.space import Space, masked
-from optzero.engine.constraints.stages import is_pure
 from optzero.engine.stages.container import ContainerStage
+from optzero.engine.stages.per_tensor import is_pure
 from optzero.engine.stages.stage import Runtime, Stage
 from optzero.engine.stages.subsets import Subset
 from optzero.engine.state.hyperparameters import Site

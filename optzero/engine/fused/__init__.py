@@ -1,1 +1,1 @@
-"""Runs consecutive pointwise nodes as one pass over memory, eagerly or compiled."""
+"""Runs consecutive pointwise nodes in one pass over memory. `stage.py` has the step itself."""

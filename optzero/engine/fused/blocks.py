@@ -1,13 +1,15 @@
-"""The flat pieces on which a fused stage runs.
+"""The flat pieces of memory on which fused nodes run.
 
 A block is one large parameter, or a bucket into which several small ones are copied. A large block
 is run in tiles, so that its temporaries stay small.
 """
 
+import ctypes
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, compress, groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -15,225 +17,373 @@ import torch
 from torch import Tensor
 
 from optzero.core.space import Tensors
-from optzero.engine.fused.buckets import Bucket, Scratch, sizes_for
-from optzero.engine.fused.passes import POSITION
-from optzero.engine.stages.stage import each_operand
+from optzero.engine.lists import each_operand
 from optzero.engine.state import codes, dither
 from optzero.engine.state.params import Param
 from optzero.engine.torch_compat import copy_all
 
+
+class Sizes(NamedTuple):
+    """Limits on the pieces, in entries."""
+
+    small: int  # Copying a tensor of up to this size costs less than a call of its own.
+    bucket: int
+    tile: int  # The eager path's temporaries for one tile should stay in cache.
+
+
+CPU = Sizes(small=2**14, bucket=2**17, tile=2**17)
+ACCELERATOR = Sizes(small=2**21, bucket=2**23, tile=2**23)
+
+_KERNEL_TILE = 2**30  # A kernel may index with 32 bits.
+_SHORTEST_RUN = 4
+
 Slots = Sequence[Mapping[str, Any]]
 """For each node, its slots by name: flat tensors, or for a ring a tuple of them."""
 
-_KERNEL_TILE = 2**30  # A kernel may index with 32 bits.
+Scalars = Mapping[tuple[int, str], Tensor]
+"""Slots that are single numbers, by the index of their node and their name."""
 
 
-class Shared(NamedTuple):
-    """A slot of one number for all parameters, and what it held when the step began."""
-
-    stored: Tensor
-    before: Tensor
+def sizes_for(device: torch.device) -> Sizes:
+    return CPU if device.type == "cpu" else ACCELERATOR
 
 
-class Kept(NamedTuple):
-    """A block's state. Slots that are one number go by their node's index and their name."""
+class BlockState(NamedTuple):
+    """The optimizer's state for the parameters of a block."""
 
     slots: Slots
-    """With one entry for each element, or under a name with `SCALE` for each block of codes."""
-    scalars: Mapping[tuple[int, str], Tensor]
-    """With one entry for each parameter."""
-    shared: Mapping[tuple[int, str], Shared]
+    """With one value for each entry, or under a name with `SCALE` for each block of codes."""
+    scalars: Scalars
+    """With one value for each parameter."""
     rounding: Tensor | None
-    starts: Sequence[int] | None
+    """The weights' rounding errors, under compensated rounding."""
+    noise_starts: Sequence[int] | None
     """Where each parameter's noise starts, if anything here is rounded stochastically."""
+
+    def tensors(self) -> list[Tensor]:
+        slots = [slot for own in self.slots for slot in own.values()]
+        flat = [part for slot in slots for part in (slot if isinstance(slot, tuple) else [slot])]
+        return [*flat, *self.scalars.values(), *([] if self.rounding is None else [self.rounding])]
+
+
+class Tile(NamedTuple):
+    """The part of a block that is run at once."""
+
+    entries: slice
+    size: int
+    slots: Slots
+    noise_start: Tensor | None
 
 
 class Block:
-    """One large parameter or a bucket of small ones, with their slots as flat tensors."""
+    """One parameter, which is read and written where it lies if it is contiguous.
+
+    `members` has its index in the stage. `weights` has its tensor, if the stage writes to that.
+    """
 
     def __init__(
-        self, members: list[int], params: Sequence[Param], kept: Kept, scratch: Scratch
+        self,
+        members: Sequence[int],
+        params: Sequence[Param],
+        state: BlockState,
+        weights: Sequence[Tensor],
     ) -> None:
-        self.members = members
-        self.params = params
-        self.kept = kept
-        self.absent: Sequence[int] = ()
-        """The places in a bucket of the parameters that sit this step out."""
-        self.copied = len(members) > 1
-        """Whether its inputs are copies, which must be used before the next block's are made."""
+        self.members, self.params, self.state, self.weights = members, params, state, weights
         self.dtype, self.device = params[0].dtype, params[0].device
         self.sizes = [param.size for param in params]
         self.size = sum(self.sizes)
-        self.coded = any(name.endswith(codes.SCALE) for own in kept.slots for name in own)
-        self.has_scalars = bool(kept.scalars or kept.shared)
-        self._whole_sizes = [math.prod(param.whole_shape) for param in params]
-        self.whole_size = sum(self._whole_sizes)
-        """The size over all ranks, by which they all divide it into the same jobs."""
-        self._pick: Callable[[Tensors], Any] = itemgetter(*members)
-        self._scratch = scratch
-        self._buckets: dict[str, Bucket] = {}
-        self._tiles: dict[int, list[tuple[int, Slots, dict[str, Tensor]]]] = {}
-        self._alone: dict[int, Block] = {}
-
-    @property
-    def whole_sizes(self) -> list[int]:
-        """The sizes, over all ranks, of the parameters that take part in this step."""
-        absent = set(self.absent)
-        return [size for place, size in enumerate(self._whole_sizes) if place not in absent]
+        self.whole_sizes = [math.prod(param.whole_shape) for param in params]
+        self.coded = any(name.endswith(codes.SCALE) for own in state.slots for name in own)
+        self.copied = False
+        """Whether it runs on copies, which should be used before the next block's are made."""
+        self._tiles: dict[bool, list[Tile]] = {}
 
     def gather(self, name: str, tensors: Tensors) -> Tensor:
-        """The block's tensors of one input, as one flat tensor: a view if possible, else a copy."""
-        parts = self._pick(tensors)
-        if len(self.members) == 1:
-            if parts.device != self.device:  # A kernel does not check this, and would crash.
-                raise RuntimeError(
-                    f"{self.params[0].name} is on {self.device}, and its {name} on {parts.device}. "
-                    "After moving a parameter, set its grad to None and run backward again."
-                )
-            if not parts.is_contiguous():
-                parts, self.copied = parts.contiguous(), True
-            flat: Tensor = parts.view(-1)
-            return flat
-        if self.absent:
-            like = next(part for part in parts if part is not None)
-            parts = list(parts)
-            for place in self.absent:
-                parts[place] = self._scratch.zeros(self.params[place].shape, like)
-        if name not in self._buckets:
-            dtype = parts[0].dtype if name == "param" else self.dtype
-            flat = self._scratch[name, dtype, self.device][: self.size]
-            self._buckets[name] = Bucket(flat, self.shaped(flat))
-        return self._buckets[name].filled(parts)
+        """The block's part of one input, such as the gradients, as a flat tensor."""
+        tensor = tensors[self.members[0]]
+        assert tensor is not None
+        if tensor.device != self.device:  # A kernel does not check this, and would crash.
+            raise RuntimeError(
+                f"{self.params[0].name} is on {self.device}, and its {name} on {tensor.device}. "
+                "After moving a parameter, set its grad to None and run backward again."
+            )
+        if not tensor.is_contiguous():
+            self.copied = True
+        return tensor.ravel()
 
-    def scatter(self, flat: Tensor, params: Sequence[Tensor]) -> None:
-        """Copies updated parameters back from the result of `gather`, unless that was a view."""
-        parts = self._pick(params)
-        if len(self.members) == 1:
-            if self.copied and not parts.is_contiguous():
-                parts.copy_(flat.view(parts.shape))
-            return
-        views = self._buckets["param"].views
-        if self.absent:
-            parts, views = list(parts), list(views)
-            for place in reversed(self.absent):
-                del parts[place], views[place]
-        copy_all(parts, views)
+    def gather_weights(self) -> Tensor:
+        """The weights as a flat tensor, which `store` copies back if it is no view."""
+        if self._flat_weights is not None:
+            return self._flat_weights
+        self.copied = True
+        return self.weights[0].ravel()
+
+    def store(self, weights: Tensor | None, scalars: Scalars) -> None:
+        """Writes back what the last pass has changed in copies."""
+        if weights is not None and weights is not self._flat_weights:
+            self.weights[0].copy_(weights.view(self.params[0].shape))
 
     def shaped(self, flat: Tensor) -> list[Tensor]:
         """A flat tensor of the block's size, as one view for each parameter."""
-        parts = flat.split_with_sizes(self.sizes)
-        return [part.view(param.shape) for part, param in zip(parts, self.params, strict=True)]
+        parts = zip(flat.split_with_sizes(self.sizes), self.params, strict=True)
+        return [part if len(own.shape) == 1 else part.view(own.shape) for part, own in parts]
 
-    def spread(self, values: Tensor) -> Tensor:
-        """From one entry for each parameter, along the last axis, to one for each element."""
-        return values.index_select(-1, self._places)
+    def scalars(self, tile: Tile) -> Scalars:
+        """The `scalar` slots for a tile. Each must see the old values, so only the last writes."""
+        if tile.entries.stop == self.size:
+            return self._scalars
+        return {key: value.clone() for key, value in self._scalars.items()}
 
-    def tiles(
-        self, streams: dict[str, Tensor], compiled: bool, noisy: bool
-    ) -> Iterator[tuple[Slots, dict[str, Tensor]]]:
-        """For each tile, its part of the slots and of the flat inputs."""
+    def noise_start(self, tile: Tile) -> Tensor | None:
+        """Where the noise of stochastic rounding starts for a tile, if it needs any."""
+        return tile.noise_start
+
+    def tiles(self, compiled: bool) -> list[Tile]:
+        if compiled not in self._tiles:
+            self._tiles[compiled] = list(map(self._tile, self._pieces(compiled)))
+        return self._tiles[compiled]
+
+    def _pieces(self, compiled: bool) -> list[slice]:
         size = sizes_for(self.device).tile
         if compiled:  # Encoding needs a block's largest entry, and so stores what it encodes.
             size = 2 * size if self.coded else _KERNEL_TILE
-        if size < min(self.size, _KERNEL_TILE) and self.device.type == "cpu":
+        if size < _KERNEL_TILE and self.device.type == "cpu":
             size *= min(torch.get_num_threads() ** 2, 16)  # More threads need longer calls to pay.
-        tiles = self._tiles.get(size) or self._tiles.setdefault(size, self._cut(size))
-        if len(tiles) == 1:
-            yield self.kept.slots, streams | tiles[0][2] if noisy else streams
-            return
-        sizes = [length for length, _, _ in tiles]
-        pieces = {name: flat.split_with_sizes(sizes) for name, flat in streams.items() if flat.ndim}
-        for index, (_, slots, position) in enumerate(tiles):
-            own = {name: parts[index] for name, parts in pieces.items()}
-            yield slots, streams | own | (position if noisy else {})
+        size = codes.BLOCK * math.ceil(size / codes.BLOCK) if self.coded else size
+        return [
+            slice(start, min(start + size, part.stop))
+            for part in (codes.pieces(self.size) if self.coded else [slice(0, self.size)])
+            for start in range(part.start, part.stop, size)
+        ]
 
-    def _cut(self, size: int) -> list[tuple[int, Slots, dict[str, Tensor]]]:
-        """Each tile's size, its slots, and the stream that says where its noise starts."""
-        pieces = [slice(0, self.size)]
-        if len(self.members) == 1:
-            size = codes.BLOCK * math.ceil(size / codes.BLOCK) if self.coded else size
-            pieces = [
-                slice(start, min(start + size, part.stop))
-                for part in (codes.pieces(self.size) if self.coded else pieces)
-                for start in range(part.start, part.stop, size)
+    def _tile(self, entries: slice) -> Tile:
+        starts = self.state.noise_starts
+        start = dither.positions(starts[0] + entries.start, self.device) if starts else None
+        return Tile(entries, entries.stop - entries.start, _cut(self.state.slots, entries), start)
+
+    @cached_property
+    def _flat_weights(self) -> Tensor | None:
+        return self.weights[0].view(-1) if self.weights[0].is_contiguous() else None
+
+    @cached_property
+    def _scalars(self) -> Scalars:
+        return {key: values[0] for key, values in self.state.scalars.items()}
+
+
+class Scratch:
+    """Buffers that all the buckets of a stage use in turn, one for each input."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._made: dict[Hashable, Tensor] = {}
+
+    def buffer(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if (key := (name, dtype, device)) not in self._made:
+            self._made[key] = torch.zeros(self._size, dtype=dtype, device=device)
+        return self._made[key]
+
+    def zeros(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        """What stands in for a tensor that is absent from a bucket. Nobody writes to it."""
+        if (key := (shape, like.dtype, like.device)) not in self._made:
+            self._made[key] = like.new_zeros(shape)
+        return self._made[key]
+
+
+class Bucket(Block):
+    """Several small parameters, whose inputs are copied into flat buffers. It is one tile.
+
+    Those that have no gradient keep their places and run along, so that the layout never changes.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[int],
+        params: Sequence[Param],
+        state: BlockState,
+        weights: Sequence[Tensor],
+        scratch: Scratch,
+    ) -> None:
+        super().__init__(members, params, state, weights)
+        self.copied = True
+        self.present = [True] * len(members)
+        """Which of the parameters take part in the steps of the present plan."""
+        self.has_gaps = False
+        self._offsets = [0, *accumulate(self.sizes)]
+        self._pick = itemgetter(*members)
+        self._scratch = scratch
+        self._buffers: dict[str, _Buffer] = {}
+        self._alone: dict[int, Block] = {}
+
+    def admit(self, present: list[bool]) -> None:
+        self.present, self.has_gaps = present, not all(present)
+
+    def gather(self, name: str, tensors: Tensors) -> Tensor:
+        parts = self._pick(tensors)
+        if self.has_gaps:
+            like = next(part for part in parts if part is not None)
+            parts = [
+                part if present else self._scratch.zeros(param.shape, like)
+                for part, present, param in zip(parts, self.present, self.params, strict=True)
             ]
-        return [(p.stop - p.start, _cut(self.kept.slots, p), self._position(p)) for p in pieces]
+        return (self._buffers.get(name) or self._buffer(name, self.dtype)).filled(parts)
 
-    def _position(self, piece: slice) -> dict[str, Tensor]:
-        if self.kept.starts is None:
-            return {}
-        if len(self.members) == 1:
-            return {POSITION: dither.positions(self.kept.starts[0] + piece.start, self.device)}
-        starts = [start - own for start, own in zip(self.kept.starts, self._offsets, strict=False)]
-        return {POSITION: self.spread(dither.positions(starts, self.device))}
+    def gather_weights(self) -> Tensor:
+        buffer = self._buffers.get("param") or self._buffer("param", self.weights[0].dtype)
+        self._copy(*self._mirror)
+        return buffer.flat
 
-    def alone(self, place: int) -> "Block":
-        """One parameter of a bucket as a block of its own, on views of the bucket's state."""
+    def store(self, weights: Tensor | None, scalars: Scalars) -> None:
+        if weights is not None:
+            self._copy(*self._mirror[::-1])
+        for key, stored in self.state.scalars.items():
+            ends = (self.lengths.cumsum(0) - 1).clamp_(min=0)
+            stored.copy_(scalars[key][ends].where(self.lengths > 0, stored))
+
+    def scalars(self, tile: Tile) -> Scalars:
+        return {key: self.per_entry(values) for key, values in self.state.scalars.items()}
+
+    def noise_start(self, tile: Tile) -> Tensor | None:
+        return None if tile.noise_start is None else self.per_entry(tile.noise_start)
+
+    def per_entry(self, values: Tensor) -> Tensor:
+        """From one value for each parameter, along the last axis, to one for each entry."""
+        return values.repeat_interleave(self.lengths, -1, output_size=self.size)
+
+    def alone(self, place: int) -> Block:
+        """One of the parameters as a block of its own, on views of the bucket's state."""
         if place not in self._alone:
-            kept, one = self.kept, slice(place, place + 1)
-            piece = slice(self._offsets[place], self._offsets[place + 1])
-            own = Kept(
-                _cut(kept.slots, piece),
-                {key: stored[one] for key, stored in kept.scalars.items()},
-                kept.shared,
-                None if kept.rounding is None else kept.rounding[piece],
-                kept.starts and kept.starts[one],
+            state, one = self.state, slice(place, place + 1)
+            entries = slice(self._offsets[place], self._offsets[place + 1])
+            own = BlockState(
+                _cut(state.slots, entries),
+                {key: values[one] for key, values in state.scalars.items()},
+                None if state.rounding is None else state.rounding[entries],
+                state.noise_starts and state.noise_starts[one],
             )
-            self._alone[place] = Block(self.members[one], self.params[one], own, self._scratch)
+            self._alone[place] = Block(self.members[one], self.params[one], own, self.weights[one])
         return self._alone[place]
 
     @cached_property
-    def state(self) -> list[Tensor]:
-        """Every tensor that holds state of this block's parameters alone."""
-        slots = [slot for own in self.kept.slots for slot in own.values()]
-        flat = [part for slot in slots for part in (slot if isinstance(slot, tuple) else [slot])]
-        rounding = [] if self.kept.rounding is None else [self.kept.rounding]
-        return [*flat, *self.kept.scalars.values(), *rounding]
-
-    def with_scalars(self, slots: Slots) -> Slots:
-        """A tile's slots, with a copy of each `scalar` slot: every tile must see the old value."""
-        if not self.has_scalars:
-            return slots
-        filled = [dict(own) for own in slots]
-        for (node, name), stored in self.kept.scalars.items():
-            alone = len(self.members) == 1
-            filled[node][name] = stored[0].clone() if alone else self.spread(stored)
-        for (node, name), shared in self.kept.shared.items():
-            filled[node][name] = shared.before.to(self.device, self.dtype, copy=True)
-        return filled
-
-    def keep(self, slots: Slots) -> None:
-        """Stores the copies of `with_scalars`, once the last pass has updated them."""
-        for (node, name), stored in self.kept.scalars.items():
-            value = slots[node][name]
-            if len(self.members) > 1:
-                ends = (self.lengths.cumsum(0) - 1).clamp_(min=0)
-                value = value[ends].where(self.lengths > 0, stored)
-            stored.copy_(value)
-        for (node, name), shared in self.kept.shared.items():
-            shared.stored.copy_(slots[node][name])
-
-    @cached_property
     def lengths(self) -> Tensor:
-        return torch.tensor(self.sizes, device=self.device)
+        return torch.tensor(self.sizes, dtype=torch.int32, device=self.device)
 
     @cached_property
     def whole_lengths(self) -> Tensor:
-        return torch.tensor(self._whole_sizes, device=self.device)
+        return torch.tensor(self.whole_sizes, device=self.device)
+
+    def _pieces(self, compiled: bool) -> list[slice]:
+        return [slice(0, self.size)] if self.size else []
+
+    def _tile(self, entries: slice) -> Tile:
+        pairs = zip(self.state.noise_starts or (), self._offsets, strict=False)
+        starts = [start - offset for start, offset in pairs]
+        noise = dither.positions(starts, self.device) if starts else None
+        return Tile(entries, self.size, self.state.slots, noise)
+
+    def _buffer(self, name: str, dtype: torch.dtype) -> "_Buffer":
+        flat = self._scratch.buffer(name, dtype, self.device)[: self.size]
+        self._buffers[name] = _Buffer(flat, self.shaped(flat))
+        return self._buffers[name]
 
     @cached_property
-    def _offsets(self) -> list[int]:
-        return [0, *accumulate(self.sizes)]
+    def _mirror(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The weights' places in their buffer, and the weights: as plain memory, if they are."""
+        views, weights = self._buffers["param"].views, self.weights
+        if all(type(own) is Tensor and own.is_cpu and own.is_contiguous() for own in weights):
+            return list(map(_memory, views)), list(map(_memory, weights))
+        return views, weights
 
-    @cached_property
-    def _places(self) -> Tensor:
-        """For each element, the place of its parameter."""
-        return torch.repeat_interleave(self.lengths.int(), output_size=self.size)
+    def _copy(self, targets: Sequence[Any], sources: Sequence[Any]) -> None:
+        if self.has_gaps:
+            targets, sources = (list(compress(own, self.present)) for own in (targets, sources))
+        if type(targets[0]) is memoryview:
+            for target, source in zip(targets, sources, strict=True):
+                target[:] = source
+        else:
+            copy_all(targets, sources)
 
 
-def _cut(slots: Slots, piece: slice) -> Slots:
+class _Buffer:
+    """A bucket's flat tensor for one input, and each parameter's view of it.
+
+    A CPU concatenates tensors in half the time in which it copies them one by one. That takes a
+    run of tensors whose shapes differ in the first axis alone.
+    """
+
+    def __init__(self, flat: Tensor, views: list[Tensor]) -> None:
+        self.flat, self.views = flat, views
+        self._runs: list[tuple[slice, Tensor]] = []
+        self._is_rest: list[bool] = []
+        for _, found in groupby(views, lambda view: (view.shape[1:], view.ndim)):
+            run, start = list(found), len(self._is_rest)
+            first = run[0]
+            joins = flat.is_cpu and len(run) >= _SHORTEST_RUN and first.ndim and first.numel()
+            if joins:
+                joined = first.as_strided((sum(map(len, run)), *first.shape[1:]), first.stride())
+                self._runs.append((slice(start, start + len(run)), joined))
+            self._is_rest += [not joins] * len(run)
+        self._rest = list(compress(views, self._is_rest))
+
+    def filled(self, parts: Sequence[Tensor]) -> Tensor:
+        for run, joined in self._runs:
+            torch.cat(parts[run], out=joined)  # type: ignore[arg-type]
+        if self._rest:
+            copy_all(self._rest, list(compress(parts, self._is_rest)))
+        return self.flat
+
+
+class Rows(Block):
+    """Those rows of a table that a sparse gradient has. It runs on copies of them."""
+
+    def __init__(self, table: Block, update: Tensor) -> None:
+        self._table, self._indices = table, update.indices()[0]
+        slots, _, rounding, starts = table.state
+        state = BlockState(
+            [{name: each_operand(s, self._take) for name, s in own.items()} for own in slots],
+            {},
+            None if rounding is None else self._take(rounding),
+            starts,
+        )
+        rows = replace(table.params[0], shape=tuple(update.values().shape))
+        super().__init__(table.members, [rows], state, table.weights)
+        self.copied = True
+
+    def gather(self, name: str, tensors: Tensors) -> Tensor:
+        whole = tensors[self.members[0]]
+        assert whole is not None
+        return whole.values().ravel() if whole.is_sparse else self._take(whole)
+
+    def gather_weights(self) -> Tensor:
+        return self._take(self.weights[0])
+
+    def store(self, weights: Tensor | None, scalars: Scalars) -> None:
+        pairs = list(zip(self._table.state.tensors(), self.state.tensors(), strict=True))
+        for whole, rows in pairs + ([] if weights is None else [(self.weights[0], weights)]):
+            self._by_rows(whole).index_copy_(0, self._indices, rows.view(self.params[0].shape))
+
+    def shaped(self, flat: Tensor) -> list[Tensor]:
+        parts = self._indices[None], flat.view(self.params[0].shape), self._table.params[0].shape
+        return [torch.sparse_coo_tensor(*parts, is_coalesced=True, check_invariants=False)]
+
+    def _by_rows(self, whole: Tensor) -> Tensor:
+        return whole.view(self._table.params[0].shape)
+
+    def _take(self, whole: Tensor) -> Tensor:
+        return self._by_rows(whole).index_select(0, self._indices).ravel()
+
+
+def _cut(slots: Slots, entries: slice) -> Slots:
     def cut(name: str, slot: Any) -> Any:
-        part = codes.scales_for(piece) if name.endswith(codes.SCALE) else piece
+        part = codes.scales_for(entries) if name.endswith(codes.SCALE) else entries
         return each_operand(slot, itemgetter(part))
 
     return [{name: cut(name, slot) for name, slot in own.items()} for own in slots]
+
+
+def _memory(tensor: Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor, which Python copies in a tenth of torch's time.
+
+    They are valid while the tensor stays where it is, which `Engine.stale` checks at each step.
+    `Tensor.numpy` would do too, but it forbids resizing the tensor's storage for good.
+    """
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")

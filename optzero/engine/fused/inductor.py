@@ -5,10 +5,10 @@ there directly leaves no guards to check at each call, and so nothing that could
 """
 
 import warnings
+from array import array
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
-from itertools import cycle
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,44 +19,38 @@ from optzero.core.fields import Static
 from optzero.core.node import Node, child_fields, label
 from optzero.core.validation import annotations
 from optzero.engine import torch_compat
-from optzero.engine.fused.passes import FusedNode, Tile
+from optzero.engine.fused.passes import FusedNode, Pass
 from optzero.engine.fused.scalars import TensorsAsNumbers, hoist_numbers, padded, pin_scalars
-from optzero.engine.stages.stage import each_operand
-from optzero.engine.state.codes import BLOCK, SCALE
+from optzero.engine.lists import each_operand
+from optzero.engine.state.codes import BLOCK, SCALE, encoded
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """`run(numbers, *tensors)`, for one tile or for a fixed number of them in turn."""
+    """One compiled pass."""
 
-    prepare: Callable[[list[float]], list[float]]
-    """From a tile's numbers to its part of `run`'s first argument."""
-    run: Callable[..., Sequence[Tensor]]
-    idle: Sequence[Sequence[Tensor]]
-    """The tensors of some tiny tiles, which fill the places of a launch that has too few."""
+    _compiled: Callable[..., Sequence[Tensor]]
+    _prepare: Callable[[list[float]], list[float]]
+    _form: "_Form"
 
+    def arguments(self, fields: list[float], coefficients: Sequence[Mapping[str, Any]]) -> Tensor:
+        """The tensor in which it takes the nodes' `field_numbers` and a step's coefficients."""
+        dtype, numbers = self._form.dtype, self._prepare(fields + _step_numbers(coefficients))
+        host = torch.frombuffer(array("d" if dtype is torch.float64 else "f", numbers), dtype=dtype)
+        return host if self._form.on_cpu else host.to(self._form.device, non_blocking=True)
 
-@dataclass
-class Arguments:
-    """What `prepare` gave for this step."""
-
-    values: list[float]
-    dtype: torch.dtype
-    device: torch.device
-
-    @cached_property
-    def tensor(self) -> Tensor:
-        return on_device(self.values, self.dtype, self.device)
-
-
-def on_device(values: list[float], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    def run(self, arguments: Tensor, tensors: Sequence[Tensor]) -> Tensor | None:
+        """Runs it on the `tensors_of` a tile. Gives the result of a measure."""
+        form = self._form
+        results = self._compiled(arguments, *(form.outside(tensors) if form.reshapes else tensors))
+        return results[0] if results else None
 
 
 # Inductor plans threads and reductions for the size that it traced. A fixed one keeps results
 # independent of which tensor came first.
 _TRACED_SIZE = 2**20
 _TRIAL_SIZE = 1001  # Not a multiple of any vector width, so that a loop's tail runs too.
+_TYPICAL = 0.01  # The size of the values on which a kernel is compared with the eager path.
 
 compiled: dict[Hashable, Kernel | None] = {}
 """Every kernel of this process, or None where compiling failed."""
@@ -92,7 +86,7 @@ def field_numbers(nodes: Sequence[Node]) -> list[float]:
     return [value for node in nodes for value in dynamic_fields(node).values()]
 
 
-def step_numbers(coefficients: Sequence[Mapping[str, Any]]) -> list[float]:
+def _step_numbers(coefficients: Sequence[Mapping[str, Any]]) -> list[float]:
     """The numeric arguments of a kernel that change at each step: `lr` and coefficients."""
     return _leaves([value for own in coefficients for value in own.values()])
 
@@ -100,69 +94,62 @@ def step_numbers(coefficients: Sequence[Mapping[str, Any]]) -> list[float]:
 def tensors_of(
     slots: Sequence[Mapping[str, Any]], streams: Mapping[str, Tensor], totals: Sequence[Tensor]
 ) -> list[Tensor]:
-    """The tensor arguments of a kernel, in the order in which `_stand_in` takes them."""
+    """The tensor arguments of a kernel, in the order in which `_refilled` takes them."""
     return [*_leaves([slot for own in slots for slot in own.values()]), *streams.values(), *totals]
 
 
-def kernel_for(fused: Sequence[FusedNode], tile: Tile, last: bool, width: int) -> Kernel | None:
-    """The kernel for this pass over `width` tiles. None, after one warning, if there is none."""
-    tensors = tensors_of(tile.slots, tile.streams, tile.totals)
-    numbers = len(padded(field_numbers(tile.nodes) + step_numbers(tile.coefficients)))
+def kernel_for(example: Pass, last: bool) -> Kernel | None:
+    """The kernel for passes like this one. None, after one warning, if there is none."""
+    tensors = tensors_of(example.slots, example.streams, example.totals)
     key = (
-        tuple(map(constants, tile.nodes)),
-        _shape_of(fused),
-        (*map(tuple, tile.slots), tuple(tile.streams)),
+        tuple(map(constants, example.nodes)),
+        _shape_of(example.fused),
+        (*map(tuple, example.slots), tuple(example.streams)),
         tuple((tensor.dtype, tensor.ndim) for tensor in tensors),
-        tuple(map(len, tile.totals)),
-        (numbers, tile.dtype, last, width, tile.streams["update"].device, torch.get_num_threads()),
+        tuple(map(len, example.totals)),
+        (len(field_numbers(example.nodes)), len(_step_numbers(example.coefficients))),
+        (example.dtype, last, example.streams["update"].device, torch.get_num_threads()),
     )
     if key not in compiled:
-        compiled[key] = _compile(fused, tile, numbers, last, width)
+        form = _Form(example)
+        # The compiler leaves garbage in cycles, which must not hold the optimizer's tensors.
+        compiled[key] = _compile(_refilled(example, iter(form.samples(2 * BLOCK))), form, last)
     return compiled[key]
 
 
-def _compile(
-    fused: Sequence[FusedNode], tile: Tile, numbers: int, last: bool, width: int
-) -> Kernel | None:
-    """Traces, compiles and tries out a pass that takes this many numbers. Warns if any fails."""
-    update = tile.streams["update"]
-    device = update.device.type
+def _compile(example: Pass, form: "_Form", last: bool) -> Kernel | None:
+    """Traces and compiles a pass, and compares it with the eager path. Warns if any of it fails."""
+    device = form.device.type
     if device in _broken_devices:
         return None
+    count = len(padded(field_numbers(example.nodes) + _step_numbers(example.coefficients)))
 
-    form = _Form(tile)
-
-    def one_pass(packed: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        traced = _stand_in(tile, (packed[i] for i in range(numbers)), form.inside(tensors))
-        with TensorsAsNumbers(tile.dtype):
+    def one_pass(numbers: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        symbolic = _with_numbers(example, (numbers[i] for i in range(count)))
+        traced = _refilled(symbolic, form.inside(tensors))
+        with TensorsAsNumbers(form.dtype):
             if not last:
-                return (traced.measure(fused),)
-            traced.finish(fused)
+                return (traced.measure(),)
+            traced.finish()
             return ()
 
-    def samples(count: int, size: int, tiles: int = 1) -> list[Tensor]:
-        # Tensors of one size would be traced as always having the same.
-        each = (form.samples(size + BLOCK * index) for index in range(tiles))
-        tensors = form.outside([tensor for own in each for tensor in own])
-        return [update.new_ones(count * tiles, dtype=tile.dtype), *tensors]
+    def samples(count: int) -> list[Tensor]:
+        numbers = torch.ones(count, dtype=form.dtype, device=form.device)
+        return [numbers, *form.outside(form.samples(_TRACED_SIZE))]
 
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Torch's notes on its own internals.
-            graph = _traced(one_pass, samples(numbers, _TRACED_SIZE))
+            graph = _traced(one_pass, samples(count))
             prepare = hoist_numbers(graph)
             if device == "cpu":  # On a GPU it would cost a launch, and save nothing.
                 pin_scalars(graph)
-            count = len(prepare([1.0] * numbers))
-            whole = graph if width == 1 else partial(_each_tile, graph, count, width)
-            traced = torch_compat.trace(lambda *a: whole(*a), samples(count, _TRACED_SIZE, width))
-            run = torch_compat.compile_graph(traced, form.narrow, side_by_side=width > 1)
-            # A kernel that fails now has touched no real state.
-            run(*samples(count, _TRIAL_SIZE, width))
-        idle = [form.samples(2 * BLOCK) for _ in range(width - 1)]
-        return Kernel(prepare, partial(_reshaping, form, run) if form.reshapes else run, idle)
+            traced = torch_compat.trace(lambda *a: graph(*a), samples(len(prepare([1.0] * count))))
+            kernel = Kernel(torch_compat.compile_graph(traced, form.narrow), prepare, form)
+            _compare(kernel, example, form, last)
+        return kernel
     except _Untraceable as error:
-        names = ", ".join(label(node) for node in tile.nodes)
+        names = ", ".join(label(node) for node in example.nodes)
         message = (
             f"[{names}] cannot be compiled, so it runs eagerly. Does `apply` read a tensor's "
             f"value, or branch on a float field that is not Static? {error}"
@@ -178,6 +165,26 @@ def _compile(
     return None
 
 
+def _compare(kernel: Kernel, example: Pass, form: "_Form", last: bool) -> None:
+    """Runs a kernel and the eager path on the same scratch tensors. Raises if they differ."""
+    ours, theirs = form.random(_TRIAL_SIZE), form.random(_TRIAL_SIZE)
+    eager = _refilled(example, iter(theirs))
+    result = kernel.run(kernel.arguments(field_numbers(example.nodes), example.coefficients), ours)
+    if last:
+        eager.finish()
+    elif result is not None:
+        ours, theirs = [*ours, result], [*theirs, eager.measure()]
+    for found, expected in zip(ours, theirs, strict=True) if form.device.type != "meta" else ():
+        allowed = 2.0  # A code, and its scale, may each round the other way.
+        if expected.is_floating_point():
+            largest = float(expected.nan_to_num(0, 0, 0).abs().max())
+            allowed = max(1e-3, 2 * torch.finfo(expected.dtype).eps) * max(largest, _TYPICAL / 10)
+        close = found.float().isclose(expected.float(), rtol=0, atol=allowed, equal_nan=True)
+        # In a rare entry, a sign or a comparison may fall the other way.
+        if (wrong := int((~close).sum())) > close.numel() // 300:
+            raise ArithmeticError(f"{wrong} of {close.numel()} values differ from the eager path's")
+
+
 class _Form:
     """The shapes of a tile's tensors, and those in which a kernel takes them.
 
@@ -185,19 +192,23 @@ class _Form:
     codes, the last axis is cut into blocks, so that all sizes follow from the number of scales.
     """
 
-    def __init__(self, tile: Tile) -> None:
-        named = [*(item for own in tile.slots for item in own.items()), *tile.streams.items()]
+    def __init__(self, example: Pass) -> None:
+        named = [*(item for own in example.slots for item in own.items()), *example.streams.items()]
         self._roles: list[str] = []
         self._like: list[tuple[tuple[int, ...], torch.dtype]] = []  # Leading axes, and dtype.
+        self._signed: list[bool] = []
         for name, value in named:
             for tensor in _leaves([value]):
                 role = "scales" if name.endswith(SCALE) else "entries"
                 self._roles.append(role if tensor.ndim else "scalar")
                 self._like.append(((), tensor.dtype))
-        for total in tile.totals:  # An entry for each quantity; in a bucket, perhaps each element.
+                self._signed.append(name in example.streams and bool(tensor.ndim))
+        for total in example.totals:  # A value for each quantity; in a bucket, perhaps each entry.
             self._roles.append("entries" if total.ndim == 2 else "total")
             self._like.append(((len(total),), total.dtype))
-        self._device = tile.streams["update"].device
+            self._signed.append(False)
+        self.dtype, self.device = example.dtype, example.streams["update"].device
+        self.on_cpu = self.device.type == "cpu"
         self._coded = "scales" in self._roles
         self.reshapes = self._coded or "scalar" in self._roles
         self.narrow = any(dtype.itemsize < 4 and dtype != torch.bool for _, dtype in self._like)
@@ -206,19 +217,31 @@ class _Form:
         size -= size % BLOCK if self._coded else 0
         ends = {"entries": (size,), "scales": (size // BLOCK,), "scalar": (), "total": ()}
         return [
-            torch.ones((*front, *ends[role]), dtype=dtype, device=self._device)
+            torch.empty((*front, *ends[role]), dtype=dtype, device=self.device)
             for role, (front, dtype) in zip(self._roles, self._like, strict=True)
         ]
 
+    def random(self, size: int) -> list[Tensor]:
+        """Samples with values such as a step meets, the same at each call. State is positive."""
+        generator, tensors = torch.Generator("cpu").manual_seed(0), self.samples(size)
+        code, scale = encoded(torch.full((1,), _TYPICAL, device="cpu"), None)
+        for tensor, role, signed in zip(tensors, self._roles, self._signed, strict=True):
+            draws = torch.rand(tensor.shape, generator=generator, dtype=torch.float32, device="cpu")
+            if tensor.is_floating_point():
+                tensor.copy_(_TYPICAL * (2 * draws - 1 if signed else (1 + draws) / 2))
+            else:
+                tensor.copy_(scale[0] if role == "scales" else code[0] - 8 * draws)
+        return tensors
+
     def outside(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The tensors of one or more tiles, as the kernel takes them."""
+        """The tensors of a tile, as the kernel takes them."""
         return [
             tensor[None]
             if role == "scalar"
             else tensor.unflatten(-1, (-1, BLOCK))
             if role == "entries" and self._coded
             else tensor
-            for tensor, role in zip(tensors, cycle(self._roles), strict=False)
+            for tensor, role in zip(tensors, self._roles, strict=True)
         ]
 
     def inside(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -226,23 +249,6 @@ class _Form:
         for tensor, role in zip(tensors, self._roles, strict=True):
             flattens = role == "entries" and self._coded
             yield tensor[0] if role == "scalar" else tensor.flatten(-2) if flattens else tensor
-
-
-def _reshaping(
-    form: _Form, run: Callable[..., Sequence[Tensor]], numbers: Tensor, *tensors: Tensor
-) -> Sequence[Tensor]:
-    return run(numbers, *form.outside(tensors))
-
-
-def _each_tile(
-    one: fx.GraphModule, count: int, width: int, numbers: Tensor, *tensors: Tensor
-) -> list[Tensor]:
-    size = len(tensors) // width
-    return [
-        result
-        for i in range(width)
-        for result in one(numbers[i * count : (i + 1) * count], *tensors[i * size : (i + 1) * size])
-    ]
 
 
 class _Untraceable(Exception):
@@ -257,22 +263,25 @@ def _traced(one_pass: Callable[..., Any], samples: Sequence[Tensor]) -> fx.Graph
         raise _Untraceable(_gist(error)) from error
 
 
-def _stand_in(tile: Tile, numbers: Iterator[Tensor], tensors: Iterator[Tensor]) -> Tile:
-    """A tile like this one, but made of a kernel's symbolic arguments, for tracing."""
+def _refilled(example: Pass, tensors: Iterator[Tensor]) -> Pass:
+    """A pass like this one on other tensors, which come in the order of `tensors_of`."""
+    slots = [_refill(own, tensors) for own in example.slots]
+    streams = _refill(example.streams, tensors)
+    return replace(example, slots=slots, streams=streams, totals=list(tensors), narrow=True)
 
-    def refill(values: Mapping[str, Any], source: Iterator[Tensor]) -> dict[str, Any]:
-        return {
-            name: tuple(next(source) for _ in value)
-            if isinstance(value, Sequence)
-            else next(source)
-            for name, value in values.items()
-        }
 
-    nodes = [node.model_copy(update=refill(dynamic_fields(node), numbers)) for node in tile.nodes]
-    coefficients = [refill(own, numbers) for own in tile.coefficients]
-    slots = [refill(own, tensors) for own in tile.slots]
-    streams = refill(tile.streams, tensors)
-    return Tile(nodes, coefficients, slots, streams, list(tensors), tile.dtype, narrow=True)
+def _with_numbers(example: Pass, numbers: Iterator[Tensor]) -> Pass:
+    """A pass like this one, whose float fields and coefficients are a kernel's arguments."""
+    nodes = [n.model_copy(update=_refill(dynamic_fields(n), numbers)) for n in example.nodes]
+    coefficients = [_refill(own, numbers) for own in example.coefficients]
+    return replace(example, nodes=nodes, coefficients=coefficients)
+
+
+def _refill(values: Mapping[str, Any], source: Iterator[Tensor]) -> dict[str, Any]:
+    return {
+        name: tuple(next(source) for _ in value) if isinstance(value, Sequence) else next(source)
+        for name, value in values.items()
+    }
 
 
 def _leaves(values: Iterable[Any]) -> list[Any]:

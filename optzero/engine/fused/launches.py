@@ -1,62 +1,304 @@
-"""The two ways of launching kernels: one for each tile, or one for many tiles where they lie."""
+"""What a plan is made of: the numbers of a step, and the launches that run nodes on blocks."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from optzero.engine.fused.inductor import Arguments, Kernel, on_device
+from optzero.core.kinds import Proximal
+from optzero.core.node import Node, Trait
+from optzero.core.space import Tensors
+from optzero.core.state import Measure
+from optzero.engine.fused import inductor
+from optzero.engine.fused.blocks import Block, Bucket, Rows, Scalars, Slots, Tile
+from optzero.engine.fused.passes import POSITION, SHIFT, FusedNode, Pass, Pause
+from optzero.engine.fused.scalars import TensorsAsNumbers
+from optzero.engine.state.codes import BLOCK
+from optzero.engine.state.dither import Dither
+from optzero.engine.state.hyperparameters import Hyperparameters, Site
+from optzero.engine.state.numbers import Numbers, coefficient_state, coefficients_of
+from optzero.engine.state.rounding import ROUNDING
 
-WIDTH = 16
-"""The tiles that one launch takes. Compiling takes longer with each, and arguments are limited."""
+_dtype = attrgetter("dtype")
 
 
-class _Waiting(NamedTuple):
-    numbers: Arguments
-    tensors: Sequence[Tensor]
-    results: list[Tensor]
+class Group:
+    """The parameters of a fused stage that agree in parameter group, dtype and device.
 
-
-class Launcher:
-    """Launches a kernel for each tile. Small tensors should have been copied into buckets.
-
-    They are made back to back: each empties a CPU's caches, which slows any Python after it.
+    `numbers` has the step counts of the blocks' parameters, by the index of each node that counts.
     """
 
-    width = 1
-
-    def __init__(self) -> None:
-        self._waiting: dict[Kernel, list[_Waiting]] = {}
-
-    def launch(
-        self, kernel: Kernel, numbers: Arguments, tensors: Sequence[Tensor], results: list[Tensor]
+    def __init__(
+        self,
+        sites: Sequence[Site],
+        fused: Sequence[FusedNode],
+        blocks: Sequence[Block],
+        numbers: Mapping[int, Numbers],
+        compiled: bool,
     ) -> None:
-        """Runs a kernel on a tile by the next `flush`, and adds what it returns to `results`."""
-        self._waiting.setdefault(kernel, []).append(_Waiting(numbers, tensors, results))
+        self.sites, self.fused, self.blocks, self.numbers = sites, fused, blocks, numbers
+        self.compiled = compiled
+        self.first = first = blocks[0].params[0]
+        self.members = [index for block in blocks for index in block.members]
+        self.narrow = first.state_dtype != first.dtype or first.info.tensor.dtype != first.dtype
+        slots = enumerate(blocks[0].state.slots)
+        self.rings = [index for index, own in slots if tuple in map(type, own.values())]
+        self.uses_lr = [site.node.has(Trait.USES_LR) for site in sites]
+        self.nodes: list[Node] = []
+        self.kernels: dict[Hashable, inductor.Kernel | None] = {}
+        self.constants: Hashable = None
 
-    def flush(self) -> None:
-        while self._waiting:
-            kernel = next(iter(self._waiting))
-            tiles = self._waiting.pop(kernel)
-            for start in range(0, len(tiles), self.width):
-                self._run(kernel, tiles[start : start + self.width])
+    def configure(self, settings: Hyperparameters) -> bool:
+        """Takes in the nodes' present fields. True if one has changed that is not a float."""
+        self.nodes = [settings.node(site, self.first.groups) for site in self.sites]
+        self.fields = inductor.field_numbers(self.nodes)
+        before, self.constants = self.constants, tuple(map(inductor.constants, self.nodes))
+        if before != self.constants:
+            self.kernels = {}
+        return before != self.constants
 
-    def _run(self, kernel: Kernel, tiles: Sequence[_Waiting]) -> None:
-        tiles[0].results.extend(kernel.run(tiles[0].numbers.tensor, *tiles[0].tensors))
+
+class Coefficients:
+    """The numbers of a step, for the parameters of a group that have the same step counts.
+
+    `rows` has what each of `group.numbers` holds for them, and `where` their indices in it.
+    """
+
+    def __init__(self, group: Group, rows: Sequence[Sequence[Any]], where: Any) -> None:
+        self._group, self._where = group, where
+        self.numbers = {
+            index: dict(zip(own.names, row, strict=True))
+            for (index, own), row in zip(group.numbers.items(), rows, strict=True)
+        }
+        self._states = [
+            (index, coefficient_state(site.node, self.numbers.get(index, {}), group.first))
+            for index, site in enumerate(group.sites)
+            if index in self.numbers or group.uses_lr[index] or isinstance(site.node, Proximal)
+        ]
+        self._counts = [own for own in self.numbers.values() if "step" in own]
+        self.values: list[Mapping[str, Any]] = [{} for _ in group.sites]
+        """For each node: its coefficients, and any `lr`."""
+        self._arguments: dict[inductor.Kernel, Tensor] = {}
+
+    def advance(self, settings: Hyperparameters) -> None:
+        """Computes those of the next step."""
+        group = self._group
+        for numbers in self._counts:
+            numbers["step"] += 1
+        for index, state in self._states:
+            site = group.sites[index]
+            lr = settings.lr(site, group.first.groups) if group.uses_lr[index] else None
+            self.values[index] = coefficients_of(group.nodes[index], state, lr)
+        self._arguments.clear()
+
+    def commit(self) -> None:
+        """Saves the step counts, and the other numbers that nodes have changed."""
+        for index, numbers in self._group.numbers.items():
+            numbers.commit(self.numbers[index], self._where)
+
+    def arguments(self, kernel: inductor.Kernel) -> Tensor:
+        """The numbers as a kernel takes them."""
+        if kernel not in self._arguments:
+            self._arguments[kernel] = kernel.arguments(self._group.fields, self.values)
+        return self._arguments[kernel]
 
 
-class ManyAtOnce(Launcher):
-    """Launches one kernel for many tiles. Each has its own numbers, so any can share."""
+class Launch:
+    """A block with its coefficients. For each pass, `load` binds the inputs and `run` runs it.
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.width = WIDTH
+    `shared` has the slots of which all blocks have one copy, and `dither` is the source of noise.
+    """
 
-    def _run(self, kernel: Kernel, tiles: Sequence[_Waiting]) -> None:
-        spare, first = self.width - len(tiles), tiles[0].numbers
-        rows = [tile.numbers.values for tile in tiles] + [first.values] * spare
-        tensors = [tensor for tile in tiles for tensor in tile.tensors]
-        padding = [tensor for idle in kernel.idle[:spare] for tensor in idle]
-        numbers = on_device([value for row in rows for value in row], first.dtype, first.device)
-        for tile, result in zip(tiles, kernel.run(numbers, *tensors, *padding), strict=False):
-            tile.results.append(result)
+    def __init__(
+        self,
+        group: Group,
+        block: Block,
+        coefficients: Coefficients,
+        shared: Scalars,
+        dither: Dither | None,
+    ) -> None:
+        self.group, self.block, self.coefficients = group, block, coefficients
+        self._shared, self._dither = shared, dither if block.state.noise_starts else None
+        self._bucket = block if isinstance(block, Bucket) else None
+        self._has_scalars = bool(shared or block.state.scalars)
+        # A kernel is not traced for sizes 0 and 1, be they counted in entries or in blocks.
+        self._tiny = BLOCK if block.coded else 1
+        self._compiles = group.compiled and block.size > self._tiny
+        self.scalars: Scalars = {}
+        """The slots that are single numbers, as the last tile has left them."""
+        self._calls: list[Callable[[], Any]] = []
+        self._streams: dict[str, Tensor] = {}
+
+    def on_rows(self, updates: Tensors) -> "Launch":
+        """This launch; or if its update is sparse, one for the rows which that has."""
+        update = updates[self.block.members[0]]
+        if update is None or not update.is_sparse:
+            return self
+        return Launch(self.group, Rows(self.block, update), self.coefficients, {}, self._dither)
+
+    def load(
+        self,
+        inputs: Mapping[str, Tensors],
+        loss: Tensor | None,
+        totals: Sequence[Tensor],
+        pause: Pause | None,
+        weights: bool,
+    ) -> None:
+        """Prepares one call for each tile, given the totals of the measures so far.
+
+        The last pass has no `pause`. With `weights`, the pass gets those that the stage moves.
+        """
+        block, bucket = self.block, self._bucket
+        streams = self._streams = {}
+        for name, tensors in inputs.items():
+            streams[name] = block.gather(name, tensors)
+        if weights:
+            streams["param"] = block.gather_weights()
+            if block.state.rounding is not None:
+                streams[ROUNDING] = block.state.rounding
+        elif pause is None:
+            streams["out"] = torch.empty(block.size, dtype=block.dtype, device=block.device)
+        if loss is not None:
+            streams["loss"] = loss.to(block.device, block.dtype)
+        if self._dither and pause is None:
+            streams[SHIFT] = self._dither.shift(block.device)
+        if bucket and totals:
+            totals = [bucket.per_entry(total) if total.ndim == 2 else total for total in totals]
+
+        kernel = self._kernel(totals, pause) if self._compiles else None
+        for tile in block.tiles(kernel is not None):
+            slots, own = self._on(tile)
+            if kernel is None or tile.size <= self._tiny:
+                self._calls.append(self._eager(self._pass(slots, own, totals), pause))
+            else:
+                tensors = inductor.tensors_of(slots, own, totals)
+                self._calls.append(
+                    partial(kernel.run, self.coefficients.arguments(kernel), tensors)
+                )
+
+    def run(self, pause: Pause | None) -> list[Tensor]:
+        """Makes the calls. Gives each tile's result; or after the last pass, any output."""
+        results = [call() for call in self._calls]
+        streams, self._streams, self._calls = self._streams, {}, []
+        if pause is None and results and self.block.copied:
+            self.block.store(streams["param"] if self.block.weights else None, self.scalars)
+        if self._has_scalars:  # A bucket's have a value for each entry, too many to keep.
+            self.scalars = {key: own for key, own in self.scalars.items() if key in self._shared}
+        if pause is not None:
+            return results
+        return [streams["out"]] if "out" in streams else []
+
+    def _on(self, tile: Tile) -> tuple[Slots, dict[str, Tensor]]:
+        """A tile's slots, and its part of each stream."""
+        block, slots, streams = self.block, tile.slots, self._streams
+        if tile.size < block.size:
+            streams = {
+                name: own[tile.entries] if own.ndim else own for name, own in streams.items()
+            }
+        if SHIFT in streams and (start := block.noise_start(tile)) is not None:
+            streams = {**streams, POSITION: start}
+        if self._has_scalars:
+            copies = {
+                k: v.to(block.device, block.dtype, copy=True) for k, v in self._shared.items()
+            }
+            self.scalars = {**block.scalars(tile), **copies}
+            slots = filled = [dict(own) for own in slots]
+            for (index, name), value in self.scalars.items():
+                filled[index][name] = value
+        for index in self.group.rings:
+            oldest = self.coefficients.numbers[index]["step"] - 1
+            slots = [*slots[:index], _rotated(slots[index], oldest), *slots[index + 1 :]]
+        return slots, streams
+
+    def _pass(self, slots: Slots, streams: dict[str, Tensor], totals: Sequence[Tensor]) -> Pass:
+        group, dtype = self.group, self.block.dtype
+        narrow = group.narrow or streams["update"].dtype != dtype
+        values = self.coefficients.values
+        return Pass(group.fused, group.nodes, values, slots, streams, totals, dtype, narrow)
+
+    def _eager(self, run: Pass, pause: Pause | None) -> Callable[[], Any]:
+        if pause is None:
+            return run.finish
+        if (bucket := self._bucket) is None or not isinstance(pause, Measure):
+            return run.measure
+        if pause.tensorwise:
+            return partial(run.measure, lengths=bucket.lengths)
+        if not bucket.has_gaps:
+            return run.measure
+        return partial(run.measure, present=_per_entry(bucket, bucket.present, torch.bool))
+
+    def _kernel(self, totals: Sequence[Tensor], pause: Pause | None) -> inductor.Kernel | None:
+        """The kernel for this pass. A kernel can measure only its tile as a whole."""
+        bucket, kernels = self._bucket, self.group.kernels
+        if pause is not None and (
+            isinstance(pause, str) or (bucket and (pause.tensorwise or bucket.has_gaps))
+        ):
+            return None
+        key = (pause is None, bucket is None, len(totals), *map(_dtype, self._streams.values()))
+        if key not in kernels:
+            example = self._pass(*self._on(self.block.tiles(True)[0]), totals)
+            kernels[key] = inductor.kernel_for(example, last=pause is None)
+        return kernels[key]
+
+
+class MixedLaunch(Launch):
+    """A bucket whose parameters differ in their step counts: `each` has one's coefficients.
+
+    A coefficient in which they differ becomes a tensor, with a value for each entry.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        bucket: Bucket,
+        each: Sequence[Coefficients | None],
+        shared: Scalars,
+        dither: Dither | None,
+    ) -> None:
+        first = next(filter(None, each))
+        super().__init__(group, bucket, first, shared, dither)
+        self._each = [own or first for own in each]
+        self._compiles = False
+
+    def run(self, pause: Pause | None) -> list[Tensor]:
+        self._calls = [partial(_with_tensors_as_numbers, call) for call in self._calls]
+        return super().run(pause)
+
+    def _pass(self, slots: Slots, streams: dict[str, Tensor], totals: Sequence[Tensor]) -> Pass:
+        run = super()._pass(slots, streams, totals)
+        run.coefficients = [
+            {name: self._merged([own.values[index][name] for own in self._each]) for name in names}
+            for index, names in enumerate(self.coefficients.values)
+        ]
+        return run
+
+    def _merged(self, values: Sequence[Any]) -> Any:
+        if values.count(values[0]) == len(values):
+            return values[0]
+        if isinstance(values[0], Sequence):
+            return tuple(map(self._merged, zip(*values, strict=True)))
+        assert self._bucket is not None
+        return _per_entry(self._bucket, values, self.block.dtype)
+
+
+def _with_tensors_as_numbers(call: Callable[[], Any]) -> Any:
+    with TensorsAsNumbers(None):
+        return call()
+
+
+def _per_entry(bucket: Bucket, values: Sequence[Any], dtype: torch.dtype) -> Tensor:
+    each = torch.tensor(values, dtype=dtype, device="cpu")
+    return bucket.per_entry(each.to(bucket.device, non_blocking=True))
+
+
+def _rotated(slots: Mapping[str, Any], turns: int) -> dict[str, Any]:
+    """A node's slots, with the buffers of each `ring` rotated."""
+    return {
+        name: slot[turns % len(slot) :] + slot[: turns % len(slot)]
+        if isinstance(slot, tuple)
+        else slot
+        for name, slot in slots.items()
+    }

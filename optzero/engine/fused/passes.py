@@ -16,15 +16,16 @@ from torch import Tensor
 
 from optzero.core.errors import ConfigError
 from optzero.core.node import Trait, label
-from optzero.core.state import PointwiseState, ProximalState, Reduction, State
-from optzero.engine.stages.stage import each_operand
+from optzero.core.state import Measure, PointwiseState, ProximalState, Reduction, State
+from optzero.engine.lists import each_operand
 from optzero.engine.state import codes, dither, rounding
-from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.rounding import ROUNDING, Rounding, Stepped, subtract
 from optzero.engine.torch_compat import write_count
 
 POSITION, SHIFT = "noise position", "noise shift"
 """The streams whose sum is where a tile's noise starts, if anything is rounded stochastically."""
+
+_NO_INPUTS = (ROUNDING, POSITION, SHIFT, "out")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,21 +37,12 @@ class FusedNode:
     """
 
     index: int
-    site: Site
     operands: Mapping[str, Any]
     state_type: type[PointwiseState | ProximalState] = PointwiseState
     lands: bool = False
     """Whether the update is subtracted ahead of this node, which then gets the new parameters."""
     called: frozenset[str] = frozenset()
     """The operands that the node gets as functions."""
-
-
-class Measure(NamedTuple):
-    """A reduction over all parameters, or each one, of `count` tensors at once."""
-
-    kind: Reduction
-    count: int  # type: ignore[assignment]
-    tensorwise: bool
 
 
 Pause = Measure | str
@@ -66,9 +58,10 @@ class _Paused(Exception):
 
 
 @dataclass(slots=True)
-class Tile:
-    """A piece of the flattened parameters, with all that the nodes need to run on it."""
+class Pass:
+    """One run of fused nodes over one tile."""
 
+    fused: Sequence[FusedNode]
     nodes: Sequence[Any]
     coefficients: Sequence[Mapping[str, Any]]
     slots: Sequence[Mapping[str, Any]]
@@ -80,42 +73,42 @@ class Tile:
     dtype: torch.dtype
     narrow: bool
     """Whether any slot or stream is stored in another dtype than the computation's."""
-    lazy: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
+    _lazy: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
     _dry: bool = False
     _measured: int = 0
     _stepped: Stepped | None = None
     _noise: Tensor | None = None
 
-    def finish(self, fused: Sequence[FusedNode]) -> None:
+    def finish(self) -> None:
         """The last pass: updates the slots, and writes `out` or subtracts from `param`."""
         streams = self.streams
         if SHIFT in streams:
             start = streams[POSITION] + streams[SHIFT]
             self._noise = dither.noise(streams["update"].shape[0], start)
-        update, way = self._start(fused), Rounding(streams.get(ROUNDING), self._noise)
+        update = self._start()
         if "out" in streams:
             streams["out"].copy_(update)
-        elif self._stepped is not None:
-            self._stepped.store(update, streams["param"], way)
-        else:
+            return
+        way = Rounding(streams.get(ROUNDING), self._noise)
+        if self._stepped is None:
             subtract(streams["param"], update, way)
+        else:
+            self._stepped.store(update, streams["param"], way)
 
-    def measure(
-        self,
-        fused: Sequence[FusedNode],
-        lengths: Tensor | None = None,
-        present: Tensor | None = None,
-    ) -> Tensor:
+    def measure(self, lengths: Tensor | None = None, present: Tensor | None = None) -> Tensor:
         """This tile's partial result of the next measure, or its argument to the next call.
 
-        With `lengths`, each parameter has a result. `present` marks the entries that count.
+        It changes no state. With `lengths`, each parameter has a result. `present` marks the
+        entries that count.
         """
-        found = self.next_pause(fused)
-        assert found is not None
-        tensors = [tensor.to(self.dtype) for tensor in found.tensors]
-        if isinstance(found.pause, str):
-            return tensors[0]
-        kind = "max" if found.pause.kind == "max" else "sum"
+        self._dry = True
+        try:
+            self._start()
+        except _Paused as found:
+            pause, tensors = found.pause, [tensor.to(self.dtype) for tensor in found.tensors]
+        if isinstance(pause, str):
+            return tensors[0].clone()  # It may be a buffer that the next bucket overwrites.
+        kind = "max" if pause.kind == "max" else "sum"
         if present is not None:
             tensors = [part.where(present, -torch.inf if kind == "max" else 0) for part in tensors]
         if lengths is None:
@@ -124,59 +117,65 @@ class Tile:
             [torch.segment_reduce(tensor, kind, lengths=lengths, unsafe=True) for tensor in tensors]
         )
 
-    def next_pause(self, fused: Sequence[FusedNode]) -> _Paused | None:
-        """Runs, changing no state, up to the first pause whose result is not known."""
-        self._dry = True
-        try:
-            self._start(fused)
-        except _Paused as found:
-            return found.with_traceback(None)  # Its frames hold the tile's temporaries.
-        return None
-
-    def _start(self, fused: Sequence[FusedNode]) -> Tensor:
-        self._measured = 0
+    def _start(self) -> Tensor:
         streams = self.streams
         if self.narrow:
-            inputs = streams.keys() - {ROUNDING, POSITION, SHIFT, "out"}
-            streams = {name: streams[name].to(self.dtype) for name in streams if name in inputs}
-        if "grad" not in streams and not self.lazy:  # The update is still the gradient.
+            streams = {n: own.to(self.dtype) for n, own in streams.items() if n not in _NO_INPUTS}
+        if "grad" not in streams:  # The update is still the gradient.
             streams = {**streams, "grad": streams["update"]}
-        return self._run(fused, streams, streams["update"])
+        return self._run(self.fused, streams, streams["update"])
 
     def _run(
         self, fused: Sequence[FusedNode], streams: Mapping[str, Tensor], update: Tensor
     ) -> Tensor:
         for entry in fused:
-            if entry.lands and not self.lazy:
-                way = Rounding(self.streams.get(ROUNDING))
-                self._stepped = Stepped.of(self.streams["param"], update, way)
-                update = self._stepped.value
-            stored = slots = self.slots[entry.index]
-            if self._dry or self.narrow:
+            index = entry.index
+            if entry.lands:
+                update = self._land(update)
+            stored = slots = self.slots[index]
+            if slots and (self._dry or self.narrow):
                 slots = self._working(stored)
-            values = {**streams, **slots, **self.coefficients[entry.index]}
-            for name, operand in entry.operands.items():
-                if name in entry.called:
-                    values[name] = partial(self._output, streams, operand)
-                else:
-                    output = partial(self._output, streams, update=update)
-                    values[name] = each_operand(operand, output)
-            state = entry.state_type(values, slots, self.lazy, self._reduce)
-            node = self.nodes[entry.index]
-            result = _tried(node, update, state) if self.lazy else node.apply(update, state)
-            if self.narrow and not self._dry:
+            values = {**streams, **slots, **self.coefficients[index]}
+            if entry.operands:
+                values |= self._operands(entry, streams, update)
+            state = entry.state_type(values, slots, self._lazy, self._reduce)
+            update = self.nodes[index].apply(update, state)
+            if slots is not stored and not self._dry:
                 self._store(stored, slots)
-            update = result
         return update
+
+    def _land(self, update: Tensor) -> Tensor:
+        """The new parameters, not yet stored."""
+        way = Rounding(self.streams.get(ROUNDING))
+        self._stepped = Stepped.of(self.streams["param"], update, way)
+        return self._stepped.value
+
+    def _operands(
+        self, entry: FusedNode, streams: Mapping[str, Tensor], update: Tensor
+    ) -> dict[str, Any]:
+        return {
+            name: partial(self._output, streams, operand)
+            if name in entry.called
+            else each_operand(operand, partial(self._output, streams, update=update))
+            for name, operand in entry.operands.items()
+        }
 
     def _output(
         self, streams: Mapping[str, Tensor], operand: str | list[FusedNode], update: Tensor
     ) -> Tensor:
         if not isinstance(operand, str):
             return self._run(operand, streams, update)
-        if operand not in streams:
-            raise _Paused(operand, [update])
-        return streams[operand]
+        return streams[operand] if operand in streams else self._pause(operand, [update])
+
+    def _reduce(self, kind: Reduction, tensors: Sequence[Tensor], tensorwise: bool) -> Any:
+        if self._measured == len(self.totals):
+            return self._pause(Measure(kind, len(tensors), tensorwise), tensors)
+        self._measured += 1
+        total = self.totals[self._measured - 1]
+        return [total[index] for index in range(len(tensors))]
+
+    def _pause(self, pause: Pause, tensors: Sequence[Tensor]) -> Any:
+        raise _Paused(pause, tensors)
 
     def _working(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """The slots in the dtype of the computation; and in a pass that changes nothing, copies."""
@@ -214,30 +213,6 @@ class Tile:
             else:
                 store(slot, values, scales)
 
-    def _reduce(self, kind: Reduction, tensors: Sequence[Tensor], tensorwise: bool) -> Any:
-        if self._measured == len(self.totals):
-            raise _Paused(Measure(kind, len(tensors), tensorwise), tensors)
-        self._measured += 1
-        total = self.totals[self._measured - 1]
-        return [total[index] for index in range(len(tensors))]
-
-
-def _tried(node: Any, update: Tensor, state: State) -> Tensor:
-    """Calls `apply`, and checks its result. Only `try_out` pays for these checks."""
-    version = write_count(update)
-    result = node.apply(update, state)
-    if not (isinstance(result, Tensor) and result.ndim == 1 and result.dtype == update.dtype):
-        raise TypeError(
-            f"{label(node)}.apply must return a tensor with the shape and dtype of its "
-            f"input, not {result!r}."
-        )
-    if write_count(update) != version:
-        raise TypeError(
-            f"{label(node)}.apply writes to its input, which may be `.grad` or another node's "
-            "state. Return a new tensor: `update * 2`, not `update.mul_(2)`."
-        )
-    return result
-
 
 class Needs(NamedTuple):
     """Which of `grad`, `param` and `loss` some fused nodes read, and where their passes end."""
@@ -246,27 +221,53 @@ class Needs(NamedTuple):
     pauses: tuple[Pause, ...]
 
 
-def try_out(fused: Sequence[FusedNode], tile: Tile) -> Needs:
-    """Finds out what the nodes need, by running them on a tile of two dummy elements."""
-    reads: set[str] = set()
-    pauses: list[Pause] = []
-    sample = tile.streams["update"]
+class Trial(Pass):
+    """A pass over two dummy entries, which finds out what the nodes need and checks results."""
 
-    def reader(name: str) -> Callable[[], Tensor]:
-        def read() -> Tensor:
+    def needs(self) -> Needs:
+        nodes, sample, reads = self.nodes, self.streams["update"], set()
+
+        def read(name: str) -> Tensor:
             reads.add(name)
             return sample[0] if name == "loss" else sample
 
-        return read
+        self._lazy = {name: partial(read, name) for name in ("grad", "param", "loss")}
+        self._pauses: list[Pause] = []
+        self._dry, self.nodes = True, list(map(_Checked, nodes))
+        self._run(self.fused, self.streams, sample)
+        if "loss" in reads and not any(node.has(Trait.LOSS) for node in nodes):
+            names = ", ".join(map(label, nodes))
+            raise ConfigError(f"One of {names} reads the loss, so it must declare Trait.LOSS.")
+        return Needs(frozenset(reads), tuple(self._pauses))
 
-    tile.lazy = {name: reader(name) for name in ("grad", "param", "loss")}
-    while found := tile.next_pause(fused):
-        pauses.append(found.pause)
-        if isinstance(found.pause, str):
-            tile.streams = {**tile.streams, found.pause: sample}
-        else:
-            tile.totals = [*tile.totals, sample.new_ones(found.pause.count)]
-    if "loss" in reads and not any(node.has(Trait.LOSS) for node in tile.nodes):
-        names = ", ".join(label(node) for node in tile.nodes)
-        raise ConfigError(f"One of {names} reads the loss, so it must declare Trait.LOSS.")
-    return Needs(frozenset(reads), tuple(pauses))
+    def _land(self, update: Tensor) -> Tensor:
+        return update
+
+    def _pause(self, pause: Pause, tensors: Sequence[Tensor]) -> Any:
+        sample = self.streams["update"]
+        if isinstance(pause, Measure):
+            self._pauses.append(pause)
+            return list(sample.new_ones(pause.count))
+        self._pauses += [] if pause in self._pauses else [pause]
+        return sample
+
+
+class _Checked(NamedTuple):
+    """A node whose `apply` is held to the rules."""
+
+    node: Any
+
+    def apply(self, update: Tensor, state: State) -> Tensor:
+        version, name = write_count(update), label(self.node)
+        result = self.node.apply(update, state)
+        if not (isinstance(result, Tensor) and result.ndim == 1 and result.dtype == update.dtype):
+            raise TypeError(
+                f"{name}.apply must return a tensor with the shape and dtype of its input, not "
+                f"{result!r}."
+            )
+        if write_count(update) != version:
+            raise TypeError(
+                f"{name}.apply writes to its input, which may be `.grad` or another node's "
+                "state. Return a new tensor: `update * 2`, not `update.mul_(2)`."
+            )
+        return result

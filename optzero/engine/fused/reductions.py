@@ -5,24 +5,29 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from optzero.core.state import Measure
 from optzero.engine.distributed import Sharding
-from optzero.engine.fused.blocks import Block
-from optzero.engine.fused.passes import Measure
-from optzero.engine.stages.stage import grouped
+from optzero.engine.fused.blocks import Block, Bucket, Scalars
+from optzero.engine.lists import grouped
 from optzero.engine.torch_compat import copy_all
 
 
-def nothing(measure: Measure, block: Block) -> Tensor:
+def _nothing(measure: Measure, block: Block) -> Tensor:
     """The partial result of a block that has no elements on this rank."""
-    each = (len(block.members),) if measure.tensorwise and len(block.members) > 1 else ()
+    each = (len(block.members),) if measure.tensorwise and isinstance(block, Bucket) else ()
     value = -torch.inf if measure.kind == "max" else 0.0
     return torch.full((measure.count, *each), value, dtype=block.dtype, device=block.device)
 
 
 def combine(
-    measure: Measure, blocks: Sequence[Block], partials: Sequence[Sequence[Tensor]]
+    measure: Measure, blocks: Sequence[Block], partials: Sequence[Sequence[Tensor]], entries: int
 ) -> list[Tensor]:
-    """The total that each block is to see, from the partial results of all blocks' tiles."""
+    """The total that each block is to see, from the partial results of all blocks' tiles.
+
+    `entries` is how many a mean over all parameters is taken of.
+    """
+    pairs = zip(partials, blocks, strict=True)
+    partials = [own or [_nothing(measure, block)] for own, block in pairs]
     largest, mean = measure.kind == "max", measure.kind == "mean"
 
     def fold(parts: Sequence[Tensor], sharding: Sharding | None) -> Tensor:
@@ -38,8 +43,7 @@ def combine(
             reduced = _reduce_all(sharding, [totals[index] for index in alike], largest)
             for index, total in zip(alike, reduced, strict=True):
                 totals[index] = total
-        pairs = zip(blocks, totals, strict=True)
-        return [total / block.whole_lengths for block, total in pairs] if mean else totals
+        return list(map(_mean, totals, blocks)) if mean else totals
 
     by_sharding = [
         fold([part for i in alike for part in partials[i]], blocks[alike[0]].params[0].sharding)
@@ -47,20 +51,25 @@ def combine(
     ]
     total = fold(by_sharding, None)
     if mean:
-        total = total / sum(size for block in blocks for size in block.whole_sizes)
+        total = total / entries
     return [total.to(block.device, block.dtype) for block in blocks]
 
 
-def fill_in_scalars(blocks: Sequence[Block]) -> None:
+def _mean(total: Tensor, block: Block) -> Tensor:
+    return total / (block.whole_lengths if isinstance(block, Bucket) else block.whole_sizes[0])
+
+
+def fill_in_scalars(blocks: Sequence[Block], shared: Scalars, known: int | None) -> None:
     """Gives the first rank's `scalar` slots to those with an empty shard, where no node has run.
 
-    A checkpoint takes such a slot from any one rank.
+    A checkpoint takes such a slot from any one rank. All have those of the node at index `known`.
     """
     gaps = [any(param.has_empty_shards for param in block.params) for block in blocks]
     for sharding, alike in _by_sharding(blocks):
-        slots = [own for i in alike if gaps[i] for own in blocks[i].kept.scalars.values()]
+        scalars = [item for i in alike if gaps[i] for item in blocks[i].state.scalars.items()]
+        slots = [slot for (node, _), slot in scalars if node != known]
         if all(gaps):
-            slots += [shared.stored for shared in blocks[0].kept.shared.values()]
+            slots += shared.values()
         if slots:
             sent = slots if sharding.is_first else list(map(torch.zeros_like, slots))
             copy_all(slots, _reduce_all(sharding, sent, largest=False))

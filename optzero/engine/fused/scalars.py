@@ -67,54 +67,56 @@ def _divide(a: float, b: float) -> float:
     return a / b if b else a * math.copysign(math.inf, b)
 
 
+def _reciprocal(a: float) -> float:
+    return _divide(1, a)
+
+
+def _subtract_from(a: float, b: float) -> float:
+    return b - a
+
+
 _aten = torch.ops.aten
 _ON_HOST: dict[Any, Callable[..., float]] = {
     _aten.select.int: operator.getitem,
-    _aten._to_copy.default: float,
+    _aten._to_copy.default: operator.pos,
     _aten.neg.default: operator.neg,
     _aten.add.Tensor: operator.add,
     _aten.sub.Tensor: operator.sub,
-    _aten.rsub.Scalar: lambda a, b: b - a,
+    _aten.rsub.Scalar: _subtract_from,
     _aten.mul.Tensor: operator.mul,
     _aten.div.Tensor: _divide,
-    _aten.reciprocal.default: lambda a: _divide(1, a),
+    _aten.reciprocal.default: _reciprocal,
 }
 
 
 def hoist_numbers(traced: fx.GraphModule) -> Callable[[list[float]], list[float]]:
     """Takes the arithmetic among numbers, such as `1 - beta`, out of a traced pass.
 
-    The kernel would repeat it for every element. The pass's first argument becomes a vector of
+    The kernel would repeat it for every entry. The pass's first argument becomes a vector of
     the results, which the function returned computes from the numbers.
     """
-    numbers = next(iter(traced.graph.nodes))
-    hoisted = [numbers]
+    numbers, python = next(iter(traced.graph.nodes)), fx.Graph()
+    hoisted = {numbers: python.placeholder("numbers")}
     for node in traced.graph.nodes:
         plain = node.target in _ON_HOST and "alpha" not in node.kwargs
         on_numbers = plain and all(source in hoisted for source in node.all_input_nodes)
         if on_numbers and node.meta["val"].is_floating_point():
-            hoisted.append(node)
+            arguments = tuple(fx.map_arg(node.args, hoisted.__getitem__))
+            if node.target is _aten.select.int:  # It names an axis as well as an index.
+                arguments = arguments[::2]
+            hoisted[node] = python.call_function(_ON_HOST[node.target], arguments)
 
-    def formula(node: Any) -> Callable[[list[float]], Any]:
-        if not isinstance(node, fx.Node):
-            return lambda _: node
-        if node.target is _aten.select.int:
-            return operator.itemgetter(node.args[2])
-        function, arguments = _ON_HOST[node.target], [*map(formula, node.args)]
-        if function is float:
-            return arguments[0]
-        return lambda values: function(*[argument(values) for argument in arguments])
-
-    used = [node for node in hoisted[1:] if any(user not in hoisted for user in node.users)]
-    formulas = [*map(formula, used)]
+    computed = list(hoisted)[1:]
+    used = [node for node in computed if any(user not in hoisted for user in node.users)]
+    python.output(padded([hoisted[node] for node in used]))
     for index, node in enumerate(used):
         with traced.graph.inserting_after(node):
             result = traced.graph.call_function(_aten.select.int, (numbers, 0, index))
         node.replace_all_uses_with(result)
-    for node in reversed(hoisted[1:]):
+    for node in reversed(computed):
         traced.graph.erase_node(node)
     traced.recompile()
-    return lambda values: padded([one(values) for one in formulas])
+    return fx.GraphModule({}, python).forward
 
 
 def pin_scalars(traced: fx.GraphModule) -> None:
@@ -140,6 +142,6 @@ def pin_scalars(traced: fx.GraphModule) -> None:
     traced.recompile()
 
 
-def padded(numbers: list[float]) -> list[float]:
+def padded(numbers: list[Any]) -> list[Any]:
     """Lengthens a list of numbers: torch traces tensors of 0 or 1 entries as special cases."""
     return [*numbers, 0.0, 0.0]

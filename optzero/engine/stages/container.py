@@ -13,7 +13,8 @@ from optzero.core.kinds import Container
 from optzero.core.node import Chain, Child, Trait, label, map_children
 from optzero.core.space import Tensors
 from optzero.core.state import ContainerState
-from optzero.engine.stages.stage import NodeStage, Runtime, Stage, added, grouped
+from optzero.engine.lists import added, grouped
+from optzero.engine.stages.stage import NodeStage, Runtime, Stage
 from optzero.engine.stages.subsets import Subset
 from optzero.engine.state.codes import SCALE
 from optzero.engine.state.hyperparameters import Site
@@ -46,7 +47,7 @@ class ContainerStage(NodeStage):
         for name, slot in declared.items():
             for param in [self._shared] if slot.host else params:
                 runtime.store.reserve(param, site.key(name), slot)
-        self._numbers = self.numbers(site, [self._shared], declared)
+        self._numbers = self.runtime.numbers(site, [self._shared], declared)
         runtime.run_info.warned_of_sparsity |= site.node.has(Trait.ROWS)
 
     def __call__(self, flow: Flow) -> Flow:
@@ -76,6 +77,11 @@ class ContainerStage(NodeStage):
         current = self._router.current(max(1, self._numbers.next()["step"] - 1))
         running = branches if current is None else [branches[current]]
         return added((branch.to_evaluation() for branch in running), len(self.params))
+
+    def leaves_absent_rows(self, param: Param, lazy: bool) -> bool:
+        by_rows = self.site.node.has(Trait.ROWS)
+        passes = by_rows or self._router.divides_parameters()
+        return passes and self._children_leave_absent_rows(param, lazy or by_rows)
 
     def _bind(self, place: str, marker: Child, chain: Chain) -> Stage:
         node = self._router

@@ -16,7 +16,8 @@ from optzero.core.space import Space, Tensors
 from optzero.engine.distributed import Ranks
 from optzero.engine.distributed.grid import Boxes, Grid, Parcel, Place
 from optzero.engine.distributed.owners import Meeting, balanced, bucket_size, cost
-from optzero.engine.stages.stage import Runtime, Stage, chunked, grouped
+from optzero.engine.lists import chunked, grouped
+from optzero.engine.stages.stage import Runtime, Stage
 from optzero.engine.stages.subsets import AsMatrices, Subset, is_rearranged, whole
 from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.params import Param
@@ -263,13 +264,6 @@ class _OnOwner(DerivedObjective):
     @property
     def grads(self) -> Tensors:
         return self._fetch(_GRADS)
-
-
-def owned_in(stage: Stage) -> Iterator[Owned]:
-    if isinstance(stage, Owned):
-        yield stage
-    for child in stage.children:
-        yield from owned_in(child)
 
 
 def _holds_whole_experts(param: Param, boxes: Boxes) -> bool:

@@ -1,4 +1,4 @@
-"""The stage for a node that sees tensors with their shapes."""
+"""The stage for a node that sees one tensor at a time, with its shape."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -11,13 +11,14 @@ from torch import Tensor
 
 from optzero.core.fields import Distribution
 from optzero.core.flow import Flow
-from optzero.core.kinds import PerTensor
-from optzero.core.node import Trait
+from optzero.core.kinds import PerTensor, Pointwise, Proximal
+from optzero.core.node import Node, Trait
 from optzero.core.space import Tensors
-from optzero.core.state import PerTensorState, Reduction, State, reduce_whole
-from optzero.engine.stages.stage import NodeStage, Runtime, asked, chunked, each_operand, grouped
+from optzero.core.state import PerTensorState, ProximalState, Reduction, State, reduce_whole
+from optzero.engine.lists import chunked, each_operand, grouped
+from optzero.engine.stages.stage import NodeStage, Runtime, asked
 from optzero.engine.state.hyperparameters import Site
-from optzero.engine.state.numbers import Numbers
+from optzero.engine.state.numbers import Numbers, coefficient_state, coefficients_of
 from optzero.engine.state.params import Param
 from optzero.linalg import as_matrices
 
@@ -36,27 +37,29 @@ class _Stack:
 
 
 class PerTensorStage(NodeStage):
-    """Calls a `PerTensor` node on each parameter, or on stacks of equal shape if it takes those.
+    """Calls a node on each parameter, or on stacks of equal shape if it takes those.
 
     A pointwise node that runs here is given stacks of matrices, and its measures are of each row.
+    The input of a `Proximal` node is the new parameters.
     """
 
     def __init__(self, runtime: Runtime, params: Sequence[Param], site: Site) -> None:
         super().__init__(runtime, params, site)
-        self._stacking = self._by_rows = not isinstance(site.node, PerTensor)
-        if isinstance(site.node, PerTensor):
-            self._stacking = site.node.stacks
+        node = site.node
+        self._by_rows = isinstance(node, Pointwise)
+        self._stacking = self._by_rows or (isinstance(node, PerTensor) and node.stacks)
+        if isinstance(node, PerTensor | Proximal):
             for param in params:
-                self.check_shape(site.node, param)
+                self.check_shape(node, param)
         self._operands = self.bind_operands()
-        self._slots = [self.reserve(site, param) for param in params]
+        self._slots = [runtime.reserve(site, param, not is_pure(node, param)) for param in params]
         self._active: Sequence[bool] = ()
         self._stacks: list[_Stack] = []
 
     def __call__(self, flow: Flow) -> Flow:
         outputs = list(flow.updates)
         active = [update is not None for update in outputs]
-        if active != self._active or any(stack.numbers.stale() for stack in self._stacks):
+        if active != self._active or any(stack.numbers.changed() for stack in self._stacks):
             self._lay_out(active)
         operands = {
             name: each_operand(operand, lambda stage: self.space.filled(stage(flow).updates))
@@ -77,9 +80,15 @@ class PerTensorStage(NodeStage):
         take = partial(self._take, stack)
         update = take(flow.updates)
         values, store_slots = self.runtime.store.widened(stack.slots, first)
-        values |= stack.numbers.next()
+        numbers = stack.numbers.next()
+        if isinstance(node, Proximal):
+            settings, uses_lr = self.runtime.hyperparameters, node.has(Trait.USES_LR)
+            lr = settings.lr(self.site, first.groups) if uses_lr else None
+            values |= coefficients_of(node, coefficient_state(node, numbers, first), lr)
+            values["dtype"] = first.owner.dtype
+        values = numbers | values
         lazy: dict[str, Callable[[], Any]] = {
-            **self.common_inputs(node, first, values["step"]),
+            **self.common_inputs(node, first, values.get("step", 0)),
             "grad": lambda: take(objective.grads),
             "param": lambda: take(objective.params),
         }
@@ -92,11 +101,28 @@ class PerTensorStage(NodeStage):
             values["share"] = self.runtime.replicas.divide
             values["sample"] = partial(self._sample, stack, node, values["step"])
         slots = self._slots[stack.members[0]].keys() - {"step"}
-        state = PerTensorState(values, slots, lazy, _each_row if self._by_rows else reduce_whole)
+        kind = ProximalState if isinstance(node, Proximal) else PerTensorState
+        state = kind(values, slots, lazy, _each_row if self._by_rows else reduce_whole)
         result = self.checked(asked(node, first, node.apply, update, state), update)
         store_slots()
         stack.numbers.commit(values)
         return result.reshape(-1, *first.whole_shape) if self._by_rows else result
+
+    def to_evaluation(self) -> Tensors:
+        if not (isinstance(self.site.node, Proximal) and self.site.node.has(Trait.MODES)):
+            return super().to_evaluation()
+        offsets, store = [], self.runtime.store
+        for index, param in enumerate(self.params):
+            node: Any = self.runtime.hyperparameters.node(self.site, param.groups)
+            own = [name for name, slot in self._slots[index].items() if not slot.host]
+            slots = store.widened({n: store.get(param, self.site.key(n)) for n in own}, param)[0]
+            offsets.append(node.to_evaluation(ProximalState(slots | self._numbers_of(index))))
+        return offsets
+
+    def _numbers_of(self, index: int) -> dict[str, Any]:
+        store, param = self.runtime.store, self.params[index]
+        names = (name for name, slot in self._slots[index].items() if slot.host)
+        return {name: store.number(param, self.site.key(name)) for name in names}
 
     def _sample(
         self, stack: _Stack, node: Any, step: int, distribution: Distribution, like: Tensor
@@ -126,7 +152,7 @@ class PerTensorStage(NodeStage):
 
         def likeness(index: int) -> Hashable:
             param = self.params[index]
-            counts = self.host_numbers(self.site, param, self._slots[index])
+            counts = tuple(self._numbers_of(index).values())
             return param.groups, param.shape, param.dtype, param.device, counts
 
         def size(index: int) -> int:
@@ -154,7 +180,14 @@ class PerTensorStage(NodeStage):
             if not slot.host:
                 key = self.site.key(name)
                 slots[name] = store.pack(params, key).view(front + store.get(params[0], key).shape)
-        return _Stack(members, slots, self.numbers(self.site, params, declared))
+        return _Stack(members, slots, self.runtime.numbers(self.site, params, declared))
+
+
+def is_pure(node: Node, param: Param) -> bool:
+    """Whether it is a `Proximal` node that keeps nothing, and so may be run on any point."""
+    return isinstance(node, Proximal) and not (
+        node.has(Trait.RANDOM) or node.declare(param.whole_shape)
+    )
 
 
 def _each_row(kind: Reduction, stacks: Sequence[Tensor], tensorwise: bool) -> list[Tensor]:

@@ -107,14 +107,14 @@ class ProjectionStage(NodeStage):
             asked(node, subject, node.shapes, [p.shape for p in members])
         ):
             self._images.append(subject.image(tuple(shape), f"{site.path}.{index}/"))
-        declared = self.reserve(site, subject)
+        declared = self.runtime.reserve(site, subject)
         slots = {
             name: self.runtime.store.get(subject, site.key(name))
             for name, slot in declared.items()
             if not slot.host
         }
         images = slice(start, len(self._images))
-        numbers = self.numbers(site, [subject], declared)
+        numbers = self.runtime.numbers(site, [subject], declared)
         return _Unit(subject, Space(members), sources, images, slots, numbers)
 
     def _open(self, unit: _Unit, flow: Flow | None) -> tuple[ProjectionState, Callable[[], None]]:

@@ -17,7 +17,8 @@ from optzero.core.slots import full
 from optzero.core.space import Tensors
 from optzero.engine.distributed import Sharding
 from optzero.engine.distributed.grid import Grid
-from optzero.engine.stages.stage import Runtime, Stage, grouped, runs_as
+from optzero.engine.lists import grouped
+from optzero.engine.stages.stage import Runtime, Stage, runs_as
 from optzero.engine.stages.subspace import Map, Subspace
 from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.params import Param
@@ -121,7 +122,7 @@ class Sampler(Stage):
         # Only a bound stage knows whether its nodes take norms. This one's state is thrown away.
         scratch = Store(defaultdict(dict), runtime.store.anchor, None, None)
         trial = self._bind_direction(replace(runtime, store=scratch), self._samples)
-        return not any(getattr(stage, "measures", ()) for stage in trial.by_path().values())
+        return not any(stage.measures for stage in trial.descendants(Stage))
 
 
 def _record(param: Param, most: int, path: str) -> Param:

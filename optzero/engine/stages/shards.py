@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from optzero.core.state import Reduction
-from optzero.engine.stages.stage import grouped
+from optzero.engine.lists import grouped
 from optzero.engine.state.params import Param
 
 

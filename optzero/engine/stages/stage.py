@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -12,10 +12,11 @@ from torch import Tensor
 
 from optzero.core.errors import ConfigError
 from optzero.core.flow import Flow
-from optzero.core.kinds import PerTensor, Pointwise, Projection
+from optzero.core.kinds import PerTensor, Pointwise, Projection, Proximal
 from optzero.core.node import Chain, Child, Node, Role, Trait, label, map_children
 from optzero.core.slots import Slot
 from optzero.core.space import Space, Tensors
+from optzero.core.state import Measure
 from optzero.engine.distributed import Ranks
 from optzero.engine.monitor import Monitor
 from optzero.engine.run_info import RunInfo
@@ -25,6 +26,7 @@ from optzero.engine.state.params import Param, joined
 from optzero.engine.state.store import STEP, Store, buffers
 
 T = TypeVar("T")
+S = TypeVar("S", bound="Stage")
 
 _RESERVED = {"step", "lr", "grad", "param", "loss", "objective", "curvature", "generator"}
 
@@ -45,10 +47,41 @@ class Runtime:
     monitor: Monitor | None
     buckets: bool = field(default=True, kw_only=True)
     """Whether fused stages copy small tensors together, or read every tensor where it is."""
+    sparse: bool = field(default=False, kw_only=True)
+    """Whether an update may be sparse."""
     lr_paths: set[str] = field(default_factory=set, kw_only=True)
     """The paths of the nodes bound so far that apply `lr`."""
     work_given: Counter[tuple[int, ...]] = field(default_factory=Counter, kw_only=True)
     """The cost of the sharded tensors that the stages bound so far have given to each rank."""
+
+    def reserve(
+        self,
+        site: Site,
+        param: Param,
+        counted: bool = True,
+        keep: Callable[[Param, str, Slot], None] | None = None,
+    ) -> dict[str, Slot]:
+        """Reserves a node's state for one parameter, and gives the slots.
+
+        `counted` adds a step count. `keep` stands in for `store.reserve`.
+        """
+        node = self.hyperparameters.node(site, param.groups)
+        slots = dict(asked(node, param, node.declare, param.whole_shape))
+        if taken := _RESERVED.intersection(slots):
+            raise TypeError(f"{label(node)} has a slot called {min(taken)}. That name is taken.")
+        if node.has(Trait.USES_LR):
+            self.hyperparameters.lr(site, param.groups)
+            self.lr_paths.add(site.path)
+        if counted or any(slot.length for slot in slots.values()):
+            slots["step"] = STEP
+        for name, slot in buffers(slots):
+            (keep or self.store.reserve)(param, site.key(name), slot)
+        return slots
+
+    def numbers(self, site: Site, params: Sequence[Param], slots: Mapping[str, Slot]) -> Numbers:
+        """Those of a node's slots that stay on the CPU, for some parameters."""
+        keys = {name: site.key(name) for name, slot in slots.items() if slot.host}
+        return Numbers(self.store, params, keys)
 
 
 class Stage:
@@ -58,6 +91,8 @@ class Stage:
     """The nodes that this stage runs itself, and not through a child."""
     reads: frozenset[str] = frozenset()
     """Which of `grad`, `param` and `loss` those nodes are known to read."""
+    measures: Sequence[Measure] = ()
+    """The sums, means and maxima over parameters that they are known to take."""
 
     def __init__(self, runtime: Runtime, params: Sequence[Param]) -> None:
         self.runtime = runtime
@@ -72,6 +107,13 @@ class Stage:
             found |= child.by_path()
         return found
 
+    def descendants(self, kind: type[S]) -> Iterator[S]:
+        """The stages of a class at or below this one, in the order in which they run."""
+        if isinstance(self, kind):
+            yield self
+        for child in self.children:
+            yield from child.descendants(kind)
+
     def __call__(self, flow: Flow) -> Flow:
         raise NotImplementedError
 
@@ -79,36 +121,16 @@ class Stage:
         """What to subtract from the parameters to evaluate them."""
         return [None] * len(self.params)
 
-    def reserve(self, site: Site, param: Param, counted: bool = True) -> dict[str, Slot]:
-        """Reserves a node's state for one parameter in the store, and gives the slots.
+    def leaves_absent_rows(self, param: Param, lazy: bool) -> bool:
+        """Whether it neither reads nor moves the rows that a table's sparse gradient lacks.
 
-        `counted` adds a step count.
+        `lazy` says that it stands inside a node, such as `LazyRows`, that leaves those alone.
         """
-        node = self.runtime.hyperparameters.node(site, param.groups)
-        slots = dict(asked(node, param, node.declare, param.whole_shape))
-        if taken := _RESERVED.intersection(slots):
-            raise TypeError(f"{label(node)} has a slot called {min(taken)}. That name is taken.")
-        if node.has(Trait.USES_LR):
-            self.runtime.hyperparameters.lr(site, param.groups)
-            self.runtime.lr_paths.add(site.path)
-        if counted or any(slot.length for slot in slots.values()):
-            slots["step"] = STEP
-        for name, slot in buffers(slots):
-            self._keep(param, site.key(name), slot)
-        return slots
+        return False
 
-    def _keep(self, param: Param, key: str, slot: Slot) -> None:
-        self.runtime.store.reserve(param, key, slot)
-
-    def numbers(self, site: Site, params: Sequence[Param], slots: Mapping[str, Slot]) -> Numbers:
-        """The node's slots that are kept on the host, for parameters that have the same values."""
-        keys = {name: site.key(name) for name, slot in slots.items() if slot.host}
-        return Numbers(self.runtime.store, params, keys)
-
-    def host_numbers(self, site: Site, param: Param, slots: Mapping[str, Slot]) -> tuple[Any, ...]:
-        """A parameter's step count and other host slots. Only those that agree can run together."""
-        store = self.runtime.store
-        return tuple(store.number(param, site.key(n)) for n, s in slots.items() if s.host)
+    def _children_leave_absent_rows(self, param: Param, lazy: bool) -> bool:
+        reached = (child for child in self.children if param in child.params)
+        return all(child.leaves_absent_rows(param, lazy) for child in reached)
 
 
 class NodeStage(Stage):
@@ -127,7 +149,7 @@ class NodeStage(Stage):
         self.children.append(self.runtime.bind(self.runtime, chain, params, at, in_solver))
         return self.children[-1]
 
-    def check_shape(self, node: PerTensor | Projection, param: Param) -> None:
+    def check_shape(self, node: PerTensor | Projection | Proximal, param: Param) -> None:
         if not node.takes_shape(param.whole_shape):
             raise ConfigError(
                 f"{label(node)} does not take {param.name}, of shape {param.whole_shape}. Put the "
@@ -202,39 +224,3 @@ def asked(node: Node, param: Param, method: Callable[..., T], *args: Any) -> T:
             error.args = (f"{where}, of shape {param.whole_shape}: {error}",)
             vars(error)["names_its_node"] = True
         raise
-
-
-def each_operand(operand: Any, function: Callable[[Any], Any]) -> Any:
-    """Applies a function to an operand, or to each in a tuple. Operands that are numbers stay."""
-    if isinstance(operand, tuple):
-        return tuple(each_operand(item, function) for item in operand)
-    return operand if isinstance(operand, float) else function(operand)
-
-
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    groups: dict[Hashable, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return list(groups.values())
-
-
-def chunked(items: Iterable[T], size: Callable[[T], int], limit: int) -> list[list[T]]:
-    """Runs of items whose sizes add up to at most `limit`, or of one item that is over it."""
-    chunks: list[list[T]] = []
-    room = -1
-    for item in items:
-        if size(item) > room:
-            chunks.append([])
-            room = limit
-        chunks[-1].append(item)
-        room -= size(item)
-    return chunks
-
-
-def added(parts: Iterable[Tensors], count: int) -> Tensors:
-    """The sum of several lists of `count` tensors, in which None counts as absent."""
-    total: list[Tensor | None] = [None] * count
-    for part in parts:
-        pairs = zip(total, part, strict=True)
-        total = [b if a is None else a if b is None else a + b for a, b in pairs]
-    return total

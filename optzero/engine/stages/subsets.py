@@ -52,6 +52,9 @@ class Subset(_ViewStage):
         self.children = [stage]
         self._members = members
 
+    def leaves_absent_rows(self, param: Param, lazy: bool) -> bool:
+        return self._children_leave_absent_rows(param, lazy)
+
     def _per_member(self, items: Sequence[Any]) -> Sequence[Any]:
         return [items[index] for index in self._members]
 

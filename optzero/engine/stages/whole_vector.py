@@ -14,9 +14,10 @@ from optzero.core.node import Chain, Child, Role, Trait, child_fields, label, ma
 from optzero.core.slots import Slot
 from optzero.core.space import masked
 from optzero.core.state import PerTensorState, State, WholeVectorState, reduce_whole
+from optzero.engine.lists import each_operand
 from optzero.engine.stages.shards import over_shards
 from optzero.engine.stages.solver import Solver
-from optzero.engine.stages.stage import NodeStage, Runtime, each_operand
+from optzero.engine.stages.stage import NodeStage, Runtime
 from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.params import SHARED, Param
 
@@ -38,9 +39,9 @@ class VectorStage(NodeStage):
         self._sharded = any(param.sharding for param in params)
         self._has_entries = any(0 not in param.whole_shape for param in params)
         self.vector = self.as_vector()
-        declared = self.reserve(site, self.vector)
+        declared = runtime.reserve(site, self.vector, keep=self._keep)
         self._names = declared.keys() - {"step"}
-        self._numbers = self.numbers(site, [self.vector], declared)
+        self._numbers = self.runtime.numbers(site, [self.vector], declared)
         self._slots = {
             name: runtime.store.pack(params, site.key(name))
             if self._sharded and slot.shape is None

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from optzero.core.accumulation import calls_per_update
 from optzero.core.errors import ConfigError, Fault
 from optzero.core.kinds import Pointwise
 from optzero.core.node import WORDS, Chain, Node, label, replaced, walk, word_fields, word_value
@@ -99,7 +100,7 @@ class Hyperparameters:
         """Whether any group has a scale or a schedule."""
         curves = [curve for own in groups for curve in own.schedules.values() if curve]
         self.lacks_total = total is None and any(curve.needs_total for curve in curves)
-        self._groups, self._total = groups, total
+        self._groups, self._total, self._calls = groups, total, calls_per_update(chain)
         self._takes_decay = "weight_decay" in taken_words(chain)
         self._factors = [own.lr_scale for own in groups]
         self._words: list[list[Any]] = []  # For each group, in the order of `_READ`.
@@ -113,6 +114,7 @@ class Hyperparameters:
     def seek(self, step: int) -> None:
         """Moves the schedules to a step, counted from 1. The next `read` has the new rates."""
         self.coming_step = step
+        step = -(-step // self._calls)  # Schedules count updates, not accumulating calls.
         if not self.adjusts or step == self._step or self.lacks_total:
             return
         for index, own in enumerate(self._groups):
