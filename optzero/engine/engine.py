@@ -122,7 +122,7 @@ class Engine:
             keeps_graph=bool(first(Trait.HESSIAN)),
             replicas=self.runtime.replicas,
             constraints=None,
-            doubts_lone_residual=not first(Trait.RESIDUALS),
+            needs_residuals=bool(first(Trait.RESIDUALS)),
             tables=_lazy_tables(self._chain) if lazy else set(),
         )
         search = top_search(blueprint.chain)

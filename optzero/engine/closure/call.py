@@ -26,6 +26,7 @@ class Call:
     piled_up: bool = False  # Whether it added to gradients that were there before.
     graph: "KeepGraph | None" = None
     grads: list[Tensor | None] = field(default_factory=list)
+    drew: bool = False  # Whether it drew random numbers. Only `minimize` asks.
 
 
 def takes_backward(closure: Callable[..., Any]) -> bool:

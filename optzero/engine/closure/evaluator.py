@@ -49,8 +49,8 @@ class ClosureInfo:
     """Whether some node differentiates the gradient at every step."""
     replicas: Ranks
     constraints: Constraints | None
-    doubts_lone_residual: bool
-    """Whether a result of one entry is still to draw a warning, as a loss that has kept an axis."""
+    needs_residuals: bool
+    """If so, a result of shape `(1,)` is one residual. Otherwise it is the loss."""
     tables: set[Param]
     """The parameters whose sparse gradients need not be made dense."""
 
@@ -166,7 +166,10 @@ class Evaluator:
         closure = partial(self.closure, backward=backward) if self.takes_backward else self.closure
         self.run_info.evaluations += 1
         torch.clear_autocast_cache()  # It may hold casts of the parameters at another point.
-        return call(closure, self.info.leaves, keep_graph, check_piling)
+        before = self._random_state() if self.run_info.repeatable else []
+        found = call(closure, self.info.leaves, keep_graph, check_piling)
+        found.drew = bool(before) and not all(map(torch.equal, before, self._random_state()))
+        return found
 
     @cached_property
     def _devices(self) -> list[torch.device]:

@@ -46,8 +46,11 @@ class ClosureObjective(Objective):
         self.space = self._info.space
 
     def begin(self, known: Objective | None) -> None:
-        """Calls the closure, unless `known` is an earlier evaluation at the same point."""
-        if isinstance(known, ClosureObjective):
+        """Calls the closure, unless `known` is an earlier evaluation at the same point.
+
+        A closure that draws random numbers is always called, so that each step has its own.
+        """
+        if isinstance(known, ClosureObjective) and not known._evaluated.drew:
             self._call, self._with_backward = known._call, known._with_backward
             kept = ("loss", "value", "grads", "gradient")
             vars(self).update({name: vars(known)[name] for name in kept if name in vars(known)})
@@ -115,11 +118,10 @@ class ClosureObjective(Objective):
     @property
     def is_residual(self) -> bool:
         """Whether the closure returned a vector of residuals, whose sum of squares is the loss."""
-        call = self._evaluated
-        if call.set_grads or not isinstance(call.result, Tensor) or not call.result.ndim:
+        result = self._evaluated.result
+        if self._evaluated.set_grads or not isinstance(result, Tensor) or not result.ndim:
             return False
-        skipped_backward = self._evaluator.takes_backward and not self._with_backward
-        return call.result.numel() != 1 or not skipped_backward
+        return result.numel() != 1 or result.is_complex() or self._info.needs_residuals
 
     @cached_property
     def _attached(self) -> Tensor:
@@ -139,13 +141,6 @@ class ClosureObjective(Objective):
             raise RuntimeError(
                 f"{name} needs a real loss, but the closure returned a complex one. Return its "
                 "real part or its modulus, or return residuals with an axis."
-            )
-        if self._info.doubts_lone_residual and self.is_residual and result.numel() == 1:
-            self._info.doubts_lone_residual = False
-            warn(
-                f"The closure returned a tensor of shape {tuple(result.shape)}. It has an axis, so "
-                "it counts as a residual, and its square is minimised. If it is the loss itself, "
-                "return `loss.squeeze()`. If not, return `residual.square().sum()`."
             )
         with torch.enable_grad():
             result = as_real(result)
@@ -259,7 +254,7 @@ class ClosureObjective(Objective):
         if attached and not call.set_grads and not graph.has_result:
             graph.has_result = True  # A later step at this point shares the call.
             with torch.enable_grad(), self._evaluator.placed(self._values):
-                graph.add(as_real(call.result).square().sum() if call.result.ndim else call.result)
+                graph.add(as_real(call.result).square().sum() if self.is_residual else call.result)
         return graph
 
     @cached_property
