@@ -1,9 +1,7 @@
 """What the adapters of all hosts ask of an optimizer, and do to it."""
 
-import math
 from typing import Any, NamedTuple, Protocol
 
-from optzero.core.errors import ConfigError, warn
 from optzero.core.node import walk
 from optzero.model.groups import settings_of
 from optzero.nodes.step_size.step_size import Schedule, Warmup
@@ -35,30 +33,6 @@ def unwrapped(optimizer: Any) -> Driven | None:
 def steps_taken(optimizer: Driven) -> int:
     """How many updates the optimizer has made: the count that drives its schedules."""
     return int(optimizer._binding.progress.steps) // optimizer.calls_per_update
-
-
-def supply_length(optimizer: Driven, calls: float, done: int) -> None:
-    """Gives `total_steps: auto` the length of a run that calls `step` so often, `done` so far."""
-    configured = optimizer._binding.blueprint.total_steps
-    known = 0 < calls < math.inf
-    if configured == "auto" and not known:
-        raise ConfigError(
-            "total_steps is auto, but the trainer cannot tell how long it will run. Set its "
-            "max_steps, or give total_steps."
-        )
-    if configured is None or not known:
-        return
-    # Unless both resume one run, the optimizer and the trainer count from different starts.
-    resumed = steps_taken(optimizer) and done
-    steps = max(1, int(calls - (0 if resumed else done)) // optimizer.calls_per_update)
-    steps += 0 if resumed else steps_taken(optimizer)
-    if configured == "auto":
-        optimizer.total_steps = steps
-    elif steps != configured:
-        warn(
-            f"total_steps is {configured}, and this run will bring the optimizer to {steps} steps. "
-            "With `total_steps: auto` the two agree."
-        )
 
 
 class RateShape(NamedTuple):

@@ -14,11 +14,11 @@ from typing import Any
 from optzero.core.errors import ConfigError
 from optzero.core.kinds import Search
 from optzero.core.node import Trait, any_has, label, walk
+from optzero.hosts import lengths
 from optzero.hosts.driven import (
     Driven,
     rate_shapes,
     steps_taken,
-    supply_length,
     unwrapped,
     values_to_log,
 )
@@ -26,9 +26,6 @@ from optzero.hosts.frames import called_from, caller
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _FINDERS = ("lr_finder", "batch_size_finder")
-
-_TRIAL_LENGTH = 10**7
-"""For `total_steps: auto` in a trial of a few steps, into which no schedule would fit."""
 
 
 class Follower:
@@ -41,17 +38,19 @@ class Follower:
         for optimizer in _ours(trainer).values():
             _check(trainer, optimizer)
             if trainer.fast_dev_run:
-                _give_trial_length(optimizer)
+                lengths.supply_for_trial(optimizer)
             elif _is_steady(trainer):
-                supply_length(optimizer, trainer.estimated_stepping_batches, trainer.global_step)
+                lengths.supply(optimizer, trainer.estimated_stepping_batches, trainer.global_step)
             else:
                 _guess_length(trainer, optimizer)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         _switch(trainer, training=True)
-        for optimizer in _ours(trainer).values() if not trainer.fast_dev_run else ():
-            if optimizer._binding.blueprint.total_steps == "auto" and not _is_steady(trainer):
-                _correct_length(trainer, optimizer)
+        for optimizer in filter(lengths.is_open, _ours(trainer).values()):
+            if not (trainer.fast_dev_run or _is_steady(trainer)):
+                (batches, steps), done = _limits(trainer), trainer.fit_loop.total_batch_idx
+                progress = max(done / batches, trainer.global_step / steps)
+                lengths.extrapolate(optimizer, progress, done)
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         if trainer._logger_connector.should_update_logs:
@@ -86,6 +85,8 @@ def follow(trainer: Any) -> None:
 
     Those then see the evaluation weights when they validate, export or save.
     """
+    for optimizer in _ours(trainer).values():
+        lengths.note(optimizer)
     if _ours(trainer):
         followers = {type(each): each for each in trainer.callbacks if isinstance(each, Follower)}
         others = [each for each in trainer.callbacks if not isinstance(each, Follower)]
@@ -98,13 +99,13 @@ def meet(optimizer: Driven) -> None:
     Lightning's Tuner removes all callbacks, and a copy of optzero that is only on the path has no
     entry points.
     """
-    trainer = caller(*(f"{package}.trainer.trainer.fit" for package in PACKAGES))
+    trainer = caller(*(f"{package}.trainer.trainer._fit_impl" for package in PACKAGES))
     if trainer is None or optimizer not in _ours(trainer).values():
         return
     if called_from(*(f"{package}.tuner.lr_finder" for package in PACKAGES)):
         _refuse_rate_schedule(optimizer, "lr_find", rising=True)
     if called_from(*(f"{package}.callbacks.{name}" for package in PACKAGES for name in _FINDERS)):
-        _give_trial_length(optimizer)
+        lengths.supply_for_trial(optimizer)
     elif not any(isinstance(callback, Follower) for callback in trainer.callbacks):
         follow(trainer)
         trainer.callbacks[0].on_train_start(trainer, trainer.lightning_module)
@@ -172,11 +173,6 @@ def _refuse_rate_schedule(optimizer: Driven, tool: str, rising: bool) -> None:
         )
 
 
-def _give_trial_length(optimizer: Driven) -> None:
-    if optimizer._binding.blueprint.total_steps == "auto" and optimizer.total_steps is None:
-        optimizer.total_steps = _TRIAL_LENGTH
-
-
 def _is_steady(trainer: Any) -> bool:
     """Whether the trainer knows how often the optimizer will step."""
     automatic = trainer.lightning_module.automatic_optimization
@@ -195,26 +191,7 @@ def _guess_length(trainer: Any, optimizer: Driven) -> None:
     configured = optimizer._binding.blueprint.total_steps
     shares_limit = configured == trainer.max_steps and len(trainer.optimizers) > 1
     resumed = steps_taken(optimizer) and optimizer.total_steps
-    if shares_limit or (configured == "auto" and not resumed):
+    if shares_limit or (lengths.is_open(optimizer) and not resumed):
         batches, steps = _limits(trainer)
         count = len(trainer.optimizers)
-        supply_length(optimizer, min(batches, steps / count), trainer.global_step // count)
-
-
-def _correct_length(trainer: Any, optimizer: Driven) -> None:
-    """Extrapolates the optimizer's own steps to the end of the run.
-
-    A critic may step five times for each batch, and its generator on every fifth. The result
-    depends only on what checkpoints hold, so a resumed run follows the unbroken one.
-    """
-    taken, (batches, steps) = steps_taken(optimizer), _limits(trainer)
-    done = trainer.fit_loop.total_batch_idx
-    progress = max(done / batches, trainer.global_step / steps)
-    if not (taken and done and progress):
-        return
-    # The batch that is starting runs in full, even beyond max_steps.
-    total = max(round(taken / progress), taken + math.ceil(taken / done))
-    # A new length is checked against every schedule, so small corrections wait until they matter.
-    if abs(total - (optimizer.total_steps or 0)) > (total - taken) / 20:
-        with suppress(ConfigError):  # An early estimate may be too short for a warm-up.
-            optimizer.total_steps = total
+        lengths.supply(optimizer, min(batches, steps / count), trainer.global_step // count)

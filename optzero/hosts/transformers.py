@@ -8,7 +8,8 @@ from transformers import TrainerCallback
 
 from optzero.core.errors import ConfigError
 from optzero.core.node import walk
-from optzero.hosts.driven import Driven, rate_shapes, supply_length, unwrapped, values_to_log
+from optzero.hosts import lengths
+from optzero.hosts.driven import Driven, rate_shapes, unwrapped, values_to_log
 from optzero.hosts.frames import caller
 from optzero.hosts.training_arguments import adopt_arguments
 from optzero.nodes.momentum.iterate_averaging import ScheduleFree
@@ -59,7 +60,7 @@ class FollowTrainer(TrainerCallback):
 
     def _begin(self, trainer: Any, optimizer: Driven) -> None:
         self._begun = True
-        supply_length(optimizer, trainer.state.max_steps, trainer.state.global_step)
+        lengths.supply(optimizer, trainer.state.max_steps, trainer.state.global_step)
         if trainer._created_lr_scheduler:  # Else the scheduler is the user's own.
             _yield_schedule(trainer, optimizer)
 
@@ -90,8 +91,9 @@ def _follow(trainer: Any, optimizer: Driven) -> FollowTrainer:
         # a new one, since the trainer may be going through the old.
         first, *others = (each for each in callbacks if not isinstance(each, FollowTrainer))
         trainer.callback_handler.callbacks = [first, callback, *others]
-        # Callbacks may call this at any time, and there is no hook before it.
-        trainer.save_model = partial(_save_model, weakref.ref(trainer))
+        # Callbacks may save the model at any time, and no hook comes before that.
+        vars(trainer).setdefault("save_model", partial(_save_model, weakref.ref(trainer)))
+        lengths.note(optimizer)
         callback._followed, callback._begun = weakref.ref(optimizer), False
         try:
             adopt_arguments(trainer, optimizer)

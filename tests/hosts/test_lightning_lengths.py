@@ -77,6 +77,21 @@ def test_a_finished_run_is_made_longer(lit):
     assert trainer.optimizers[0].param_groups[0]["scheduled_lr"] == pytest.approx(1e-3 / 8)
 
 
+def test_a_length_that_the_user_has_set_holds_also_after_a_resume(lit):
+    def of_eight(params):
+        optimizer = DECAYS(params)
+        optimizer.total_steps = 8
+        return optimizer
+
+    for epochs, resume in [(1, {}), (2, {"ckpt_path": "run.ckpt"})]:
+        model = lit.Regressor(None)
+        model.factories = of_eight, None
+        trainer = lit.fit(model, batches(2), resume, max_epochs=epochs)
+        trainer.save_checkpoint("run.ckpt")
+        rate = trainer.optimizers[0].param_groups[0]["scheduled_lr"]
+        assert rate == pytest.approx(1e-3 * (1 - (2 * epochs - 1) / 8))
+
+
 def test_a_trial_run_is_too_short_for_a_schedule_and_runs(lit):
     model = lit.Regressor(optzero.Spec.load(DECAYS, **{"schedules.lr.warmup": 100}))
     assert lit.fit(model, batches(4), fast_dev_run=True).global_step == 1

@@ -147,6 +147,20 @@ def test_the_configs_schedule_replaces_the_default_decay(config):
         assert_same(ended(partial(ADAMW, **config), "out/checkpoint-3"), expected)
 
 
+def test_a_length_that_the_user_has_set_holds():
+    def of_twelve(model):
+        optimizer = ADAMW(model, total_steps="auto", schedules={"lr": {"decay": "linear"}})
+        optimizer.total_steps = 12
+        return optimizer
+
+    assert_same(ended(of_twelve), looped(torch.optim.AdamW, factor=lambda step: 1 - step / 12))
+
+
+def test_a_presets_rate_gives_way_also_after_an_override_and_under_lr_like():
+    ours = ended(partial(ADAMW, weight_decay=0, lr_like="adamw"), learning_rate=0.01)
+    assert torch.equal(ours, ended(partial(ADAMW, weight_decay=0, lr_like="adamw", lr=0.01)))
+
+
 def test_a_scheduler_of_the_users_holds():
     halving = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda step: 0.5**step)
     assert_same(ended(FREE, scheduler=halving), averaged(factor=lambda step: 0.5**step))
