@@ -15,16 +15,10 @@ from optzero.core.errors import ConfigError
 from optzero.core.kinds import Search
 from optzero.core.node import Trait, any_has, label, walk
 from optzero.hosts import lengths
-from optzero.hosts.driven import (
-    Driven,
-    rate_shapes,
-    steps_taken,
-    unwrapped,
-    values_to_log,
-)
+from optzero.hosts.driven import Driven, rate_shapes, steps_taken, unwrapped, values_to_log
 from optzero.hosts.frames import called_from, caller
 
-PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _FINDERS = ("lr_finder", "batch_size_finder")
 
 
@@ -99,12 +93,12 @@ def meet(optimizer: Driven) -> None:
     Lightning's Tuner removes all callbacks, and a copy of optzero that is only on the path has no
     entry points.
     """
-    trainer = caller(*(f"{package}.trainer.trainer._fit_impl" for package in PACKAGES))
+    trainer = caller(*(f"{package}.trainer.trainer._fit_impl" for package in _PACKAGES))
     if trainer is None or optimizer not in _ours(trainer).values():
         return
-    if called_from(*(f"{package}.tuner.lr_finder" for package in PACKAGES)):
+    if called_from(*(f"{package}.tuner.lr_finder" for package in _PACKAGES)):
         _refuse_rate_schedule(optimizer, "lr_find", rising=True)
-    if called_from(*(f"{package}.callbacks.{name}" for package in PACKAGES for name in _FINDERS)):
+    if called_from(*(f"{package}.callbacks.{name}" for package in _PACKAGES for name in _FINDERS)):
         lengths.supply_for_trial(optimizer)
     elif not any(isinstance(callback, Follower) for callback in trainer.callbacks):
         follow(trainer)
@@ -113,7 +107,7 @@ def meet(optimizer: Driven) -> None:
 
 
 def _package_of(trainer: Any) -> str:
-    imported = (name for name in PACKAGES if name in sys.modules)
+    imported = (name for name in _PACKAGES if name in sys.modules)
     return next(name for name in imported if isinstance(trainer, sys.modules[name].Trainer))
 
 

@@ -27,19 +27,20 @@ def adopt_arguments(trainer: Any, optimizer: Driven) -> None:
     """Rebuilds the optimizer with those of the trainer's arguments that its config leaves open."""
     if steps_taken(optimizer):  # Its run has begun, with the settings that it has.
         return
-    overrides = {}
+    overrides, passed = {}, optimizer._binding.roster.passed.groups
     for word in _ARGUMENTS:
         if (value := _written_value(trainer.args, word, optimizer)) is None:
             continue
-        if not _config_sets(optimizer, word):
+        if _config_sets(optimizer, word):
+            if value != optimizer.defaults.get(word):
+                _warn_of_both(optimizer, word, value)
+        elif not all(word in group for group in passed):  # A group's own value beats any other.
             overrides[word] = value
-        elif value != optimizer.defaults.get(word):
-            _warn_of_both(optimizer, word, value)
     groups = _with_decay(trainer, optimizer, bool(overrides.get("weight_decay")))
-    changed = {word: v for word, v in overrides.items() if v != optimizer.defaults.get(word)}
+    changed = {word: v for word, v in overrides.items() if v != optimizer.defaults.get(word, 0)}
     _check(optimizer, changed, has_scheduler=trainer.lr_scheduler is not None)
     if trainer.lr_scheduler is None and (changed or groups):
-        optimizer._rebuild(groups or optimizer._binding.roster.passed.groups, **changed)
+        optimizer._rebuild(groups or passed, **changed)
 
 
 def _is_written(args: Any, name: str) -> bool:

@@ -161,6 +161,17 @@ def test_a_presets_rate_gives_way_also_after_an_override_and_under_lr_like():
     assert torch.equal(ours, ended(partial(ADAMW, weight_decay=0, lr_like="adamw", lr=0.01)))
 
 
+def test_groups_and_a_scheduler_made_from_the_arguments_need_no_change():
+    def run(make):
+        def by_hand(model):
+            return make([{"params": model.parameters(), "lr": 0.01, "weight_decay": 0.1}])
+
+        scheduler = torch.optim.lr_scheduler.ConstantLR
+        return ended(by_hand, scheduler=scheduler, learning_rate=0.01, weight_decay=0.1)
+
+    assert_same(run(ADAMW), run(torch.optim.AdamW))
+
+
 def test_a_scheduler_of_the_users_holds():
     halving = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda step: 0.5**step)
     assert_same(ended(FREE, scheduler=halving), averaged(factor=lambda step: 0.5**step))
