@@ -156,6 +156,15 @@ def test_scales_and_schedules_apply_on_top():
     torch.testing.assert_close(scaled, plain * 3 * torch.arange(1, 5).view(4, 1, 1) / 4)
 
 
+def test_the_references_own_scale_leaves_weight_decay_alone():
+    param = nn.Parameter(torch.ones(3))
+    like = {"preset": "sgd", "lr_scale": 2}
+    optimizer = optzero.build([param], preset="lion", lr=0.1, weight_decay=0.5, lr_like=like)
+    param.grad = torch.full_like(param, 3)
+    optimizer.step()
+    assert param.tolist() == pytest.approx([1 - 0.1 * (2 * 3 + 0.5)] * 3)
+
+
 def test_the_reference_sees_the_gradient_after_clipping_and_accumulation():
     grads, head = 100 * gradients(8, 6, steps=8), [{"GradientAccumulation": 2}, {"ClipNorm": 0.1}]
     found = steps_of(lambda p: optzero.build(p, chain=[*head, "Sign"], lr=1, lr_like="sgd"), grads)
@@ -214,7 +223,7 @@ def test_every_preset_with_a_rate_trains_and_resumes_exactly(preset, dtype, extr
         ({"preset": "soap", "lr_like": "prodigy"}, "it has no rate"),
         ({"preset": "soap", "lr_like": "adamv"}, "Did you mean"),
         ({"preset": "soap", "lr_like": 3}, "expected a preset"),
-        ({"preset": "soap", "lr_like": SGD | {"lr_scale": 2}}, "belongs beside lr_like"),
+        ({"preset": "soap", "lr_like": SGD | {"layer_decay": 0.5}}, "belongs beside lr_like"),
         ({"chain": ["EMA", {"Lookahead": "Adam"}], "lr": 1, "lr_like": "sgd"}, "with Adam where"),
     ],
 )

@@ -24,9 +24,9 @@ from optzero.config.resolve.words import check_taken, takers
 from optzero.core.blueprint import Blueprint, LayerDecay
 from optzero.core.errors import ConfigError, Fault, shown
 from optzero.core.node import WORDS, Chain
-from optzero.nodes.step_size.step_size import LR
+from optzero.nodes.step_size.step_size import LR, StepSize
 
-_NOT_OF_A_REFERENCE = ("groups", "schedules", "layer_decay", "lr_scale", "lr_like")
+_NOT_OF_A_REFERENCE = ("groups", "schedules", "layer_decay", "lr_like")
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,9 @@ def _reference(config: Any) -> Chain:
         raise ValueError(f"expected a preset such as adamw, or a config, not {shown(config)}.")
     if extra := [key for key in config if key in _NOT_OF_A_REFERENCE]:
         raise ValueError(f"{extra[0]} belongs beside lr_like, and applies on top of it.")
-    return resolve(Document(config)).blueprint.chain
+    blueprint = resolve(Document(config)).blueprint
+    scale = () if blueprint.lr_scale == 1 else (StepSize(step_size=blueprint.lr_scale),)
+    return (*blueprint.chain, *scale)
 
 
 def _layer_decay(given: Given | None, findings: Findings) -> LayerDecay | None:

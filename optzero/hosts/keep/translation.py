@@ -16,12 +16,10 @@ from optzero.config.resolve.options import IGNORED, STRUCTURE, Options
 from optzero.config.resolve.resolver import resolve
 from optzero.core.errors import shown
 from optzero.core.node import WORDS, label, walk
+from optzero.hosts.keep import fitted
 from optzero.hosts.keep.replaced import Replaced
 
 Config = dict[str, Any]
-
-CARRIED_OVER: tuple[str, ...] = ()
-"""Which of the app's `betas`, `eps` and `momentum` reach a preset of another method."""
 
 _NOTED = ("lr", "betas", "eps", "momentum")
 _OURS = {*Options.model_fields, *STRUCTURE, *IGNORED} - {"lr", *WORDS}
@@ -57,7 +55,7 @@ def kept(host: Mapping[str, Any], name: str, **overrides: Any) -> Config:
     `overrides` are top-level keys, as `++KEY.lr=0.01` sets one.
 
     >>> kept({"_target_": "torch.optim.Adam", "lr": 3e-4}, "soap")["lr_like"]
-    'adam'
+    {'preset': 'adam', 'lr_scale': 1.5}
     """
     keys = (*_NOTED, "preset", "chain", "nodes")
     had = {"target": host.get("_target_")} | {key: host[key] for key in keys if key in host}
@@ -114,13 +112,20 @@ def _same_method(config: Config, host: Replaced) -> Config:
 def _other_method(config: Config, host: Replaced, overridden: set[str], hosts_lr: Any) -> Config:
     base = preset(config["preset"]).data
     # A loss that is maximised must be refused, and not dropped.
-    dropped = host.understood - overridden - {*CARRIED_OVER, "weight_decay", "maximize"}
+    dropped = host.understood - overridden - {"weight_decay", "maximize"}
     made = {key: value for key, value in config.items() if key not in dropped}
     level = {}
     if host.rate is not None and not _sizes_itself(config):
         called, reference = host.reference
-        made = {"lr_like": reference} | made | {"lr": host.rate}
-        meaning = f"lr is a rate for {called}, and each tensor steps as far as it would under that"
+        whole = {"preset": reference} if isinstance(reference, str) else reference
+        times = fitted.factor(config["preset"], whole)
+        made = {"lr_like": reference if times == 1 else whole | {"lr_scale": times}} | made
+        made["lr"] = host.rate
+        if nodes := fitted.settings(config["preset"], overridden):
+            changed = _changes(made.get("nodes") or {}, base.get("nodes", {}))
+            made["nodes"] = _merged(nodes, changed)
+        far = "as far" if times == 1 else f"{times:g} times as far"
+        meaning = f"lr is a rate for {called}, and each tensor steps {far} as it would under that"
         if "lr_like" in config:
             meaning = "lr is a rate for the optimizer that lr_like names"
         elif not host.is_known or called == "AdamW" != host.in_torch:

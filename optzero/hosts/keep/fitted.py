@@ -1,0 +1,43 @@
+"""How `optzero/keep` fits a matrix method to the app's rate. docs/drop-in.md has the benchmark.
+
+A whitened step descends less than one of Adam's of the same size, so it may be longer. That does
+not hold for SGD's sizes, which grow with the gradient, so that a longer step can run away. And a
+rate that was tuned under a momentum of 0.9 overshoots under a longer one.
+"""
+
+from typing import Any
+
+from optzero.config.document import Document
+from optzero.config.load.presets import preset
+from optzero.config.resolve.resolver import resolve
+from optzero.core.node import Chain, Trait, any_has, label, walk
+
+_FACTOR = 1.5
+_OWN_FACTORS = {"soap_muon": 2.0}
+_LONGEST_MOMENTUM = 0.9
+
+
+def factor(name: str, reference: dict[str, Any]) -> float:
+    """How many times as far as the optimizer `reference` the preset steps."""
+    is_adaptive = any_has(resolve(Document(reference)).blueprint.chain, Trait.IGNORES_SCALE)
+    return _OWN_FACTORS.get(name, _FACTOR) if is_adaptive and _whitens(name) else 1.0
+
+
+def settings(name: str, given: set[str]) -> dict[str, Any]:
+    """What changes in the preset's `nodes`, unless the top-level keys `given` say otherwise."""
+    # Its head has short steps at the preset's own rate. The app's rate suits the head as it is.
+    nodes: dict[str, Any] = {"head": None} if name == "soap_muon" else {}
+    for _, node in walk(_chain(name)) if _whitens(name) else ():
+        for word in {"momentum", "betas"}.intersection(node.words) - given:
+            field = node.words[word] if word == "momentum" else node.words[word][0]
+            if getattr(node, str(field)) > _LONGEST_MOMENTUM:
+                nodes[label(node)] = {field: _LONGEST_MOMENTUM}
+    return nodes
+
+
+def _whitens(name: str) -> bool:
+    return any_has(_chain(name), Trait.MATRICES)
+
+
+def _chain(name: str) -> Chain:
+    return resolve(preset(name)).blueprint.chain
