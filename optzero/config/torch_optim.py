@@ -124,5 +124,8 @@ def config(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     chain: list[Any] = route(name, settings)
     if name == "SparseAdam":
         chain = [{"LazyRows": {"modules": chain}}]
+    nodes = fields(name, settings)
+    if name == "Muon":  # Its momentum is an average, and ours a sum.
+        nodes["Orthogonalize"]["eps"] = settings["eps"] / (1 - settings["momentum"])
     lr = 1.0 if name == "Rprop" else settings["lr"]
-    return {"lr": lr, **words(name, settings), "chain": chain, "nodes": fields(name, settings)}
+    return {"lr": lr, **words(name, settings), "chain": chain, "nodes": nodes}

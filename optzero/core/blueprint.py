@@ -39,6 +39,7 @@ class Host(Settings):
     lr: float | None = Field(
         None, gt=0, description="Its rate, if lr is another. A scheduler then gives only the shape."
     )
+    iterations: int = Field(1, ge=1, description="Most iterations in one step, as its max_iter.")
 
 
 @dataclass(frozen=True)

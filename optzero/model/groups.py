@@ -141,10 +141,7 @@ def settings_of(group: Mapping[str, Any], blueprint: Blueprint) -> GroupSettings
 
 def defaults_of(blueprint: Blueprint) -> dict[str, Any]:
     """Torch's `defaults`: `lr`, and those of `betas` and the like on which all nodes agree."""
-    words = agreed_words(blueprint.chain)
-    if blueprint.host and not {"betas", "momentum"} & taken_words(blueprint.chain):
-        words["momentum"] = 0.0  # The replaced optimizer's OneCycleLR insists on one to cycle.
-    return {"lr": blueprint.lr, **words}
+    return {"lr": blueprint.lr, **agreed_words(blueprint.chain)}
 
 
 def divided(

@@ -8,6 +8,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from optzero.core.node import Trait, any_has
+from optzero.hosts.keep.stepping import follow_level, further_iterations, needs_attention
 from optzero.hosts.meeting import meet
 from optzero.optimizer.binding import Binding
 from optzero.optimizer.skips import Skips
@@ -25,11 +26,15 @@ def attended_step(binding: Binding, closure: Callable[..., Any] | None) -> Any:
             meet(optimizer, stepping=True)
             closure = _first_closure(binding, closure)
             binding.skips = Skips() if any_has(binding.blueprint.chain, Trait.GUARDS) else None
-            binding.started, binding.routine = True, not (turns or binding.skips)
+            binding.started = True
+            binding.routine = not (turns or binding.skips or needs_attention(binding.blueprint))
         if turns and due:
             binding.current()  # The counts must be in the state.
             turns.begin(due, binding.progress, optimizer.state)
+        follow_level(optimizer.param_groups, binding.blueprint)
         returned = take_step(binding, closure)
+        for _ in further_iterations(binding.blueprint, binding.run_info.stops):
+            take_step(binding, closure)
     if binding.skips:
         binding.skips.count(binding.run_info.stops, binding.blueprint.chain, binding.progress.steps)
     return returned

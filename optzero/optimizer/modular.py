@@ -27,6 +27,7 @@ from optzero.engine.monitor import Monitor
 from optzero.engine.node_view import NodeView
 from optzero.engine.torch_compat import load_hooks, never_traced, step_is_watched
 from optzero.hosts.keep import translated
+from optzero.hosts.keep.stepping import group_keys
 from optzero.hosts.meeting import meet
 from optzero.hosts.wrappers import partition_of
 from optzero.model.groups import defaults_of, divided, warn_of_idle_rules
@@ -204,7 +205,7 @@ class Modular(torch.optim.Optimizer):
         roster = Roster.of(passed, model, blueprint)
         self._binding = Binding(self, spec._resolved, roster, partition_of(passed.infos), group)
         self._building = True
-        super().__init__(passed.groups, defaults_of(blueprint))
+        super().__init__(passed.groups, group_keys(blueprint) | defaults_of(blueprint))
         self._building = False
         if len(roster.infos) > 1 or not roster.models:  # Else it is one of many, each for a tensor.
             warn_of_idle_rules(blueprint, roster.infos.values())

@@ -7,7 +7,6 @@ import torch
 
 from optzero.engine.autocast import in_special_mode, shielded
 from optzero.engine.engine import Engine
-from optzero.hosts.keep import follow_level
 from optzero.model.groups import show_rates
 from optzero.optimizer.binding import Binding
 
@@ -50,7 +49,6 @@ def take_step(binding: Binding, closure: Callable[..., Any] | None) -> Any:
 def _read_groups(binding: Binding, engine: Engine) -> bool:
     """Gives the engine this step's settings. True if those call for other state."""
     hyperparameters, groups = engine.runtime.hyperparameters, binding.optimizer.param_groups
-    follow_level(groups, binding.blueprint)
     hyperparameters.seek(binding.progress.steps + 1)
     hyperparameters.read(groups)
     if hyperparameters.adjusts:

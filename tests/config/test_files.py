@@ -238,3 +238,8 @@ def test_a_config_is_never_evaluated_and_imports_nothing(refusal, monkeypatch, r
     OmegaConf.clear_resolver("optzero_test")
     assert not calls
     assert "colorsys" not in sys.modules
+
+
+def test_a_blank_value_draws_a_warning(doubts):
+    (doubt,) = doubts("preset: adamw\ngroups:\n- match: {max_ndim: 1}\n  weight_decay:")
+    assert doubt.startswith("c.yaml:4  groups.0.weight_decay: nothing follows")

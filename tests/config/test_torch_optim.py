@@ -48,7 +48,7 @@ SETTINGS = {
     ],
     "Muon": [
         {"lr": 0.05, "momentum": 0.5, "nesterov": False, "ns_steps": 2, "weight_decay": 0.3},
-        {"ns_coefficients": [1.5, -0.5, 0.0], "adjust_lr_fn": "match_rms_adamw"},
+        {"ns_coefficients": [1.5, -0.5, 0.0], "adjust_lr_fn": "match_rms_adamw", "eps": 3.0},
     ],
     "SparseAdam": [{"lr": 0.05, "betas": [0.8, 0.9], "eps": 0.01, "maximize": True}],
 }
@@ -98,7 +98,7 @@ def test_the_chain_takes_torchs_steps(name, settings):
 @pytest.mark.parametrize("name", SETTINGS)
 def test_no_setting_of_torchs_is_left_untried(name):
     tried = {key for settings in SETTINGS[name] for key in settings}
-    tried |= {"foreach", "fused", "capturable", "differentiable"} | {"eps" * (name == "Muon")}
+    tried |= {"foreach", "fused", "capturable", "differentiable"}
     assert torch_optim.defaults(name).keys() <= tried
 
 

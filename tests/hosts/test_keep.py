@@ -22,7 +22,7 @@ import optzero
 from optzero.core.node import WORDS, Trait, any_has, walk, word_value
 from optzero.hosts.keep import kept
 from tests.config.test_torch_optim import CASES, assert_takes_torchs_steps, moved, weights
-from tests.hosts.apps.regression import BASE, network
+from tests.hosts.apps.regression import BASE, batches, loss_of, network, train, train_with_closure
 
 pytestmark = pytest.mark.filterwarnings("error::optzero.ChainWarning")
 
@@ -85,45 +85,83 @@ def test_every_preset_takes_the_rate_or_finds_its_own(preset):
         expected = {}
     else:
         expected = {"lr": 5e-4, "lr_like": {"preset": "adamw", "betas": [0.85, 0.98], "eps": 1e-7}}
-    assert made == optzero.Spec(preset=preset, weight_decay=0.07, **expected)
     assert optzero.Spec.load(made.to_dict()) == made
+    if any_has(made._blueprint.chain, Trait.MATRICES) and "lr_like" in expected:
+        assert made.keywords["lr_like"].items() > expected["lr_like"].items()
+        assert (made.keywords["lr"], made.keywords["weight_decay"]) == (5e-4, 0.07)
+    else:
+        assert made == optzero.Spec(preset=preset, weight_decay=0.07, **expected)
+
+
+SGD = {"_target_": "torch.optim.SGD", "lr": 2e-4, "weight_decay": 0.01}
+FURTHER = {"preset": "adamw", "lr_scale": 1.5}
+
+
+@pytest.mark.parametrize(
+    ("host", "preset", "overrides", "expected"),
+    [
+        (ADAMW, "soap", [], {"lr_like": FURTHER, "nodes": {"SOAP": {"beta1": 0.9}}}),
+        (ADAMW, "muon", [], {"lr_like": FURTHER, "momentum": 0.9}),
+        (SGD, "muon", [], {"lr_like": "sgd", "momentum": 0.9}),
+        (ADAMW, "muon", ["++opt.momentum=0.97"], {"lr_like": FURTHER, "momentum": 0.97}),
+        (ADAMW, "muon", ["++opt.nodes.NAG.momentum=0.97"], {"lr_like": FURTHER, "momentum": 0.97}),
+        (
+            ADAMW,
+            "soap_muon",
+            ["opt.nodes.RMSprop.beta=0.5"],
+            {
+                "lr_like": FURTHER | {"lr_scale": 2},
+                "nodes": {"head": None, "RMSprop": {"beta": 0.5}},
+            },
+        ),
+    ],
+)
+def test_a_matrix_method_is_fitted_as_the_manual_says(host, preset, overrides, expected):
+    fitted = optzero.Spec(preset=preset, lr=2e-4, weight_decay=0.01, **expected)
+    assert spec(host, preset, *overrides) == fitted
 
 
 @pytest.mark.parametrize(
     ("host", "preset", "expected"),
     [
-        ({"_target_": "torch.optim.Adam"}, "soap", {"lr": 1e-3, "lr_like": "adam"}),
-        (ADAMW, "muon", {"lr": 2e-4, "lr_like": "adamw", "weight_decay": 0.01}),
+        ({"_target_": "torch.optim.Adam"}, "adan", {"lr": 1e-3, "lr_like": "adam"}),
+        (ADAMW, "lion", {"lr": 2e-4, "lr_like": "adamw", "weight_decay": 0.01}),
         (
             {"_target_": "torch.optim.SGD", "lr": 0.1, "momentum": 0.9, "nesterov": True},
-            "soap",
+            "adan",
             {"lr": 0.1, "lr_like": {"chain": ["NAG"], "momentum": 0.9, "lr": 1}},
         ),
         (
             {"_target_": "bitsandbytes.optim.PagedAdamW8bit", "lr": 1e-5},
-            "soap",
+            "adan",
             {"lr": 1e-5, "lr_like": "adamw", "weight_decay": 0.01},
         ),
         (
             {"_target_": "lion_pytorch.Lion", "lr": 1e-4, "betas": [0.95, 0.98]},
-            "soap",
+            "adan",
             {"lr": 1e-4, "lr_like": {"preset": "lion", "betas": [0.95, 0.98]}},
         ),
-        ({"_target_": "timm.optim.SGDW", "lr": 0.1}, "soap", {"lr": 0.1, "lr_like": "sgd"}),
+        ({"_target_": "timm.optim.SGDW", "lr": 0.1}, "adan", {"lr": 0.1, "lr_like": "sgd"}),
         (
             {"_target_": "my.Own", "lr": 1e-4},
-            "soap",
+            "adan",
             {"lr": 1e-4, "lr_like": "adamw", "weight_decay": 0.01},
         ),
-        (PRODIGY, "soap", {"lr": 3e-3}),
+        (PRODIGY, "adan", {"lr": 5e-3}),
         (PRODIGY | {"d_coef": 2}, "prodigy", {"nodes": {"Prodigy": {"d_coef": 2}}}),
         ({"_target_": "transformers.Adafactor", "lr": None}, "adamw", {"lr": 1e-3}),
         ({"_target_": "torch.optim.LBFGS", "lr": 1.0, "max_iter": 5}, "adamw", {"lr": 1e-3}),
+        (
+            {"_target_": "transformers.Adafactor", "lr": 1e-4, "scale_parameter": False}
+            | {"eps": [1e-30, 1e-3], "weight_decay": 0},
+            "adan",
+            {"lr": 1e-4, "lr_like": "adamw"},
+        ),
         (ADAMW, "dog", {"lr": 1}),
         (ADAMW | {"betas": [0.5, 0.9]}, "adamw", {"lr": 2e-4, "betas": [0.5, 0.9], "wd": 0.01}),
         (
             {"_target_": "optzero.Optimizer", "preset": "lion", "lr": 1e-4},
-            "soap",
+            "adan",
             {"lr": 1e-4, "lr_like": "lion"},
         ),
     ],
@@ -142,20 +180,21 @@ def test_a_sign_takes_the_size_of_the_hosts_steps():
 
 
 LIKE = {"preset": "adamw", "betas": [0.85, 0.98], "eps": 1e-7}
+TRUST = {"trust_coefficient": 0.5}
 
 
 @pytest.mark.parametrize(
     ("preset", "override", "expected"),
     [
-        ("soap", "training.lr=0.5", {"lr": 0.5}),
-        ("soap", "opt.lr=0.5", {"lr": 0.5}),
-        ("soap", "opt.betas=[0.5,0.6]", {"betas": [0.5, 0.6]}),
-        ("soap", "~opt.betas", {"lr_like": {"preset": "adamw", "eps": 1e-7}}),
-        ("muon", "++opt.momentum=0.5", {"momentum": 0.5}),
-        ("soap", "++opt.nodes.SOAP.beta1=0.5", {"nodes": {"SOAP": {"beta1": 0.5}}}),
-        ("soap", "++opt.lr_like=lion", {"lr_like": "lion"}),
-        ("soap", "++opt.lr_scale=2", {"lr_scale": 2}),
-        ("soap_muon", "opt.nodes.RMSprop.beta=0.5", {"nodes": {"RMSprop": {"beta": 0.5}}}),
+        ("lion", "training.lr=0.5", {"lr": 0.5}),
+        ("lion", "opt.lr=0.5", {"lr": 0.5}),
+        ("lion", "opt.betas=[0.5,0.6]", {"betas": [0.5, 0.6]}),
+        ("lion", "~opt.betas", {"lr_like": {"preset": "adamw", "eps": 1e-7}}),
+        ("sgd", "++opt.momentum=0.5", {"momentum": 0.5}),
+        ("lion", "++opt.nodes.Lion.beta1=0.5", {"nodes": {"Lion": {"beta1": 0.5}}}),
+        ("lion", "++opt.lr_like=sgd", {"lr_like": "sgd"}),
+        ("lion", "++opt.lr_scale=2", {"lr_scale": 2}),
+        ("lars", "opt.nodes.TrustRatio.trust_coefficient=0.5", {"nodes": {"TrustRatio": TRUST}}),
         ("prodigy", "opt.lr=0.5", {"lr": 0.5, "lr_like": None}),
         ("prodigy", "opt.lr=3e-4", {"lr": 1, "lr_like": None}),
     ],
@@ -201,17 +240,17 @@ def test_without_lr_like_every_number_goes_to_the_preset_as_written(preset):
     ],
 )
 def test_the_composed_config_is_plain_data_that_needs_no_job(host):
-    overrides = ["+optzero/keep@opt=muon", "opt.momentum=0.9"]
+    overrides = ["+optzero/keep@opt=lars", "opt.momentum=0.9"]
     cfg = composed(*overrides, text=f"rate: 0.1\nopt: {host}")
     saved = OmegaConf.to_yaml(cfg)
     assert "note_host" not in saved
     like = {"preset": "sgd", "momentum": 0.9}
-    expected = optzero.Spec(preset="muon", lr=0.1, weight_decay=0, lr_like=like)
+    expected = optzero.Spec(preset="lars", lr=0.1, weight_decay=0, lr_like=like)
     make = pickle.loads(pickle.dumps(OmegaConf.create(saved))).opt
     assert instantiate(make)(network()).spec == expected
     Path("config.yaml").write_text(saved)
     assert optzero.Spec.load("config.yaml", key="opt") == expected
-    again = composed("+optzero/keep@opt=muon", text=saved)
+    again = composed("+optzero/keep@opt=lars", text=saved)
     assert instantiate(again.opt)(network()).spec == expected
 
 
@@ -219,7 +258,7 @@ def test_a_config_group_and_two_optimizers_are_each_known():
     Path("disc").mkdir()
     Path("disc/sgd.yaml").write_text("{_target_: torch.optim.SGD, lr: 0.1}")
     text = "defaults: [{disc: sgd}, _self_]\ngen: {_target_: torch.optim.Adam, lr: 0.01}"
-    cfg = composed("+optzero/keep@gen=soap", "+optzero/keep@disc=soap", text=text)
+    cfg = composed("+optzero/keep@gen=lion", "+optzero/keep@disc=lion", text=text)
     found = [instantiate(cfg[key], network()).spec.keywords["lr_like"] for key in ("gen", "disc")]
     assert found == ["adam", "sgd"]
 
@@ -266,6 +305,42 @@ def test_a_scheduler_gives_the_shape_and_the_preset_the_level(host, preset, leve
     assert rates[ours] == pytest.approx([level * share for share in shape])
 
 
+@pytest.mark.parametrize("preset", ["prodigy", "dog", "adadelta"])
+def test_a_preset_that_sizes_its_steps_trains_under_one_cycle(preset):
+    def final_loss(make, **cycle):
+        model, data = network(), batches(1) * 100
+        optimizer = make(model.parameters())
+        train(model, optimizer, data, lr_scheduler.OneCycleLR(optimizer, total_steps=101, **cycle))
+        return loss_of(model, data[0]).item()
+
+    host = ADAMW | {"weight_decay": 0.0}
+    right = final_loss(optzero.Spec(preset=preset), max_lr=1, cycle_momentum=preset == "prodigy")
+    assert final_loss(factory(host, preset), max_lr=3e-3) == pytest.approx(right, rel=1e-6)
+    assert right < 0.9 * loss_of(network(), batches(1)[0]).item()
+
+
+def test_a_run_on_a_plateau_resumes_at_its_lowered_rate():
+    first, second = (factory(ADAMW, "dog")([weights().requires_grad_()]) for _ in range(2))
+    moved(first, [0])
+    first.param_groups[0]["lr"] *= 0.1
+    assert first.state_dict()["param_groups"][0].keys() == second.param_groups[0].keys()
+    second.load_state_dict(first.state_dict())
+    moved(second, [1])
+    assert second.hyperparameters()[0]["lr"] == pytest.approx(0.1)
+
+
+def test_a_step_in_the_place_of_torchs_lbfgs_gets_as_far():
+    def loss_after_one_step(make):
+        model, data = network(), batches(1)
+        train_with_closure(model, make(model.parameters()), data)
+        return loss_of(model, data[0]).item()
+
+    settings = {"max_iter": 40, "line_search_fn": "strong_wolfe"}
+    theirs = loss_after_one_step(functools.partial(torch.optim.LBFGS, **settings))
+    ours = loss_after_one_step(factory({"_target_": "torch.optim.LBFGS", **settings}, "lbfgs"))
+    assert ours < 1.5 * theirs < 0.1 * loss_after_one_step(optzero.Spec(preset="lbfgs"))
+
+
 def test_a_group_keeps_its_share_of_the_hosts_rate():
     groups = [{"params": [weights().requires_grad_()], "lr": 0.1}]
     groups.append({"params": [weights().requires_grad_()]})
@@ -277,7 +352,8 @@ def test_a_group_keeps_its_share_of_the_hosts_rate():
 @pytest.mark.parametrize(
     ("host", "preset", "said"),
     [
-        (ADAMW, "soap", r"SOAP sized like \[Adam\].* lr=0.0002,.*AdamW\(lr=0.0002\).* for AdamW"),
+        (ADAMW, "soap", r"SOAP sized like \[Adam.* lr=0.0002,.*AdamW\(lr=0.0002\).* for AdamW"),
+        (SGD | {"momentum": 0.9}, "muon", "for SGD.*keeps its own momentum"),
         (ADAMW, "adamw", "torch.optim.AdamW.*the same method"),
         (PRODIGY, "soap", r"lr=0.003,.*Prodigy\(lr=1.0\).*the preset's own"),
         ({"_target_": "my.Own", "lr": 0.01}, "soap", "my.Own.*takes it for AdamW"),
@@ -313,8 +389,7 @@ def test_a_wrapper_is_refused_with_the_override_that_keeps_it_sharded():
     finally:
         torch.distributed.destroy_process_group()
     assert type(sharded).__name__ == "ZeroRedundancyOptimizer"
-    expected = optzero.Spec(preset="soap_muon", lr=2e-4, lr_like="adamw")
-    assert sharded.optim.spec == expected
+    assert sharded.optim.spec == spec(ADAMW, "soap_muon")
 
 
 def test_maximize_is_never_dropped():
@@ -370,20 +445,18 @@ class Config:
     optimizer: AdamConfig = field(default_factory=AdamConfig)
 
 
-IN_ADAMS_PLACE = functools.partial(
-    optzero.Spec, preset="soap", lr=2e-4, weight_decay=0, lr_like="adam"
-)
+ADAM = {"_target_": "torch.optim.Adam", "lr": 2e-4}
 
 
 def test_the_manuals_way_for_a_dataclass():
     ConfigStore.instance().store("structured_host", Config)
     with hydra.initialize(None, **BASE):
         cfg = hydra.compose("structured_host", manual_overrides("structured.py"))
-    assert instantiate(cfg.optimizer, network()).spec == IN_ADAMS_PLACE()
+    assert instantiate(cfg.optimizer, network()).spec == spec(ADAM, "soap")
 
 
 def test_the_manuals_way_for_a_class_name_and_params():
     text = "optimizer: {class_name: torch.optim.Adam, params: {lr: 2e-4}}"
     cfg = composed(*manual_overrides("by_name.py"), text=text).optimizer
     optimizer = get_class(cfg.class_name)(network().parameters(), **cfg.params)
-    assert optimizer.spec == IN_ADAMS_PLACE()
+    assert optimizer.spec == spec(ADAM, "soap")

@@ -109,7 +109,7 @@ def test_the_cli_takes_a_preset_and_reads_its_own_dump(lit, monkeypatch):
 def test_a_run_is_recorded_under_ddp_spawn(python, monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    python(
+    printed = python(
         *("-m", "tests.hosts.apps.lit", "+optzero/keep@model.optimizer=soap", "hydra.run.dir=out"),
         *("+trainer.strategy=ddp_spawn", "+trainer.devices=2"),
         "+callbacks.record={_target_: optzero.lightning.RecordRun, metric: validation}",
@@ -118,6 +118,7 @@ def test_a_run_is_recorded_under_ddp_spawn(python, monkeypatch):
     record = json.loads(Path("out/metrics.json").read_text())
     assert record["status"] == "finished" and record["labels"]["optimizer"] == "soap"
     assert record["optimizer"]["lr"] == 3e-3
+    assert printed.count("It replaces torch.optim.AdamW(") == 1
 
 
 def test_a_run_saved_with_torchs_adamw_continues_after_one_override(lit):

@@ -31,7 +31,8 @@ def test_each_command_makes_a_chain(command):
     for overrides in product(*map(swept, words)):
         cfg, preset = compose("inline", *overrides), overrides[0].partition("=")[2]
         optimizer = instantiate(cfg.model.optimizer)(params=network())
-        assert optimizer.spec.keywords["chain"] == optzero.Spec(preset=preset).keywords["chain"]
+        own = [node for node in optzero.Spec(preset=preset).keywords["chain"] if node != "head"]
+        assert optimizer.spec.keywords["chain"] == own
 
 
 def test_the_own_chain_as_a_default(tmp_path):

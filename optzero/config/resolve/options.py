@@ -113,6 +113,9 @@ def read_values(model: type[Words], keys: dict[str, Given], findings: Findings) 
     """Those of the model's keys that are set and valid, each holding its validated value."""
     values = {}
     for name in model.model_fields:
+        if name in keys and keys[name].path in keys[name].document.blanks:
+            message = f"nothing follows, which leaves {name} unset. Write a value, or null."
+            findings.warn(keys[name], message)
         if name in keys and keys[name].value is not None:
             given = keys[name]
             try:

@@ -168,14 +168,14 @@ def _lr(
         if entry.node and _is_implied(entry) and name not in builder.used:
             fields = (fields_in(entry.node, body, findings) for body in entry.bodies)
             written += [each["lr"] for each in fields if "lr" in each]
-    claims = [options["lr"]] if "lr" in options else []
+    rates = [options["lr"]] if "lr" in options else []
     for given in written:
-        claims += [
+        rates += [
             given.holding(v.value) for v in read_values(Words, {"lr": given}, findings).values()
         ]
-    if not claims:
+    if not rates:
         return {}
-    first, *others = strongest(claims)
+    first, *others = strongest(rates)
     for other in others:
         if other.value != first.value:
             conflict("lr", first, other, findings, " StepSize gives a branch a factor of its own.")

@@ -56,8 +56,8 @@ class Replaced:
 
     @property
     def preset(self) -> str | None:
-        """The preset of the same method, if there is one."""
-        if self.name == "adafactor" and not self._is_torchs:
+        """The preset that can take its very steps, if there is one."""
+        if self.is_lbfgs or (self.name == "adafactor" and not self._is_torchs):
             return None
         return next((name for name in preset_names() if name.replace("_", "") == self.name), None)
 
@@ -84,7 +84,13 @@ class Replaced:
         return (known | self._defaults.keys()) - {"capturable", "differentiable"}
 
     @property
+    def is_lbfgs(self) -> bool:
+        """Whether it is torch's LBFGS, which takes many iterations in each step."""
+        return self._is_torchs and self._class == "LBFGS"
+
+    @property
     def is_known(self) -> bool:
+        """Whether anything says what its `lr` means."""
         return self._resembles is not None or self._chain is not None or self._has_other_units
 
     @property
@@ -109,6 +115,8 @@ class Replaced:
         name = _IN_TORCH[like]
         usual = torch_optim.defaults(name)
         given = {k: v for k, v in self.settings.items() if k in usual and k != "maximize"}
+        if not self.is_known:  # Its `betas` and `eps` may have other forms than AdamW's.
+            given = {k: v for k, v in given.items() if _length(v) == _length(usual[k])}
         config, plain = torch_optim.config(name, given), torch_optim.config(name, {})
         # `lr_like` reads neither its reference's rate nor its decay.
         own = [key for key in config if key not in ("lr", "weight_decay")]
@@ -168,6 +176,10 @@ class Replaced:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float)
+
+
+def _length(value: object) -> int | None:
+    return len(value) if isinstance(value, list | tuple) else None
 
 
 def _listed(value: Any) -> Any:

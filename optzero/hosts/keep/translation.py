@@ -5,6 +5,7 @@ has the app's `_target_`, and its `lr`, `betas`, `eps` and `momentum` from befor
 A value that differs from those was written for the preset.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,17 +16,18 @@ from optzero.config.load.presets import preset, preset_names
 from optzero.config.resolve.options import IGNORED, STRUCTURE, Options
 from optzero.config.resolve.resolver import resolve
 from optzero.core.errors import shown
-from optzero.core.node import WORDS, label, walk
+from optzero.core.node import WORDS, Trait, any_has, label, walk
 from optzero.hosts.keep import fitted
 from optzero.hosts.keep.replaced import Replaced
 
 Config = dict[str, Any]
 
 _NOTED = ("lr", "betas", "eps", "momentum")
+_CHAIN = ("preset", "chain", "nodes")
 _OURS = {*Options.model_fields, *STRUCTURE, *IGNORED} - {"lr", *WORDS}
 _ADAMS = ("adam", "adamw")
 _WRAPPED = ("optimizer_class", "base_optimizer", "optimizer")
-_LEAST_FACTOR = 0.01
+_LEAST_LR = 0.01
 """A preset that finds its own step size stalls at an `lr` below this: it was meant for the app."""
 
 
@@ -57,7 +59,7 @@ def kept(host: Mapping[str, Any], name: str, **overrides: Any) -> Config:
     >>> kept({"_target_": "torch.optim.Adam", "lr": 3e-4}, "soap")["lr_like"]
     {'preset': 'adam', 'lr_scale': 1.5}
     """
-    keys = (*_NOTED, "preset", "chain", "nodes")
+    keys = (*_NOTED, *_CHAIN)
     had = {"target": host.get("_target_")} | {key: host[key] for key in keys if key in host}
     own = {key: value for key, value in host.items() if key not in (*IGNORED, "chain", "nodes")}
     config = {"replaces": had} | own | {"preset": name, "unknown_keys": "warn"} | overrides
@@ -66,21 +68,18 @@ def kept(host: Mapping[str, Any], name: str, **overrides: Any) -> Config:
 
 def _translate(config: Config, had: Config) -> Config:
     name = config["preset"]
-    written = {key: value for key, value in config.items() if key not in _OURS}
     overridden = {key for key in _NOTED if key in config and config[key] != had.get(key, ...)}
-    own_chain = {key: had[key] for key in ("preset", "chain", "nodes") if key in had}
-    host = Replaced(had.get("target"), written | own_chain)
+    written = {key: value for key, value in config.items() if key not in _OURS}
+    written |= {key: had[key] for key in _CHAIN if key in had}
+    host = Replaced(had.get("target"), written)
     if "lr_like" in config and config["lr_like"] is None:
-        made, meaning = _as_written(config, overridden), "lr_like is null, so lr is the preset's"
-    elif host.preset == name or (name in ("adamw", "adamw_8bit") and host.name in _ADAMS):
-        made, meaning = _same_method(config, host), "it is the same method, with those settings"
-    else:
-        # The app's betas go on sizing the steps, whatever the user gives the preset.
-        before = {key: had[key] for key in overridden & had.keys() - {"lr"}}
-        rest = {k: v for k, v in host.written.items() if k not in overridden or k == "lr"}
-        host = Replaced(host.target, rest | before)
-        return _other_method(config, host, overridden, had.get("lr"))
-    return made | {"host": {"note": f"It replaces {host}: {meaning}."}}
+        return _as_written(config, overridden)
+    if host.preset == name or (name in ("adamw", "adamw_8bit") and host.preset in _ADAMS):
+        return _same_method(config, host)
+    # The app's own betas go on sizing the steps, whatever the user gives the preset.
+    before = {key: value for key, value in written.items() if key not in overridden - {"lr"}}
+    before |= {key: had[key] for key in _NOTED[1:] if key in had and key in config}
+    return _other_method(config, Replaced(host.target, before), overridden)
 
 
 def _as_written(config: Config, overridden: set[str]) -> Config:
@@ -104,56 +103,78 @@ def _same_method(config: Config, host: Replaced) -> Config:
             for key in host.written.keys() & type(node).model_fields.keys() - used:
                 made["nodes"].setdefault(label(node), {})[key] = host.written[key]
                 used.add(key)
-        used |= {key for key, value in host.written.items() if value is None}
     rest = {key: value for key, value in config.items() if key not in used}
-    return _merged(made, _changes(rest, base))
+    # Rprop's `lr` has become its first step size, and the chain's is 1.
+    level = {"lr": host.settings["lr"]} if host.in_torch == "Rprop" else {}
+    record = _record(host, "it is the same method, with those settings", **level)
+    return _merged(made, _changes(rest, base)) | record
 
 
-def _other_method(config: Config, host: Replaced, overridden: set[str], hosts_lr: Any) -> Config:
+def _other_method(config: Config, host: Replaced, overridden: set[str]) -> Config:
+    """The preset with its own settings, at the app's rate where that can carry over."""
     base = preset(config["preset"]).data
     # A loss that is maximised must be refused, and not dropped.
     dropped = host.understood - overridden - {"weight_decay", "maximize"}
     made = {key: value for key, value in config.items() if key not in dropped}
-    level = {}
     if host.rate is not None and not _sizes_itself(config):
-        called, reference = host.reference
-        whole = {"preset": reference} if isinstance(reference, str) else reference
-        times = fitted.factor(config["preset"], whole)
-        made = {"lr_like": reference if times == 1 else whole | {"lr_scale": times}} | made
-        made["lr"] = host.rate
-        if nodes := fitted.settings(config["preset"], overridden):
-            changed = _changes(made.get("nodes") or {}, base.get("nodes", {}))
-            made["nodes"] = _merged(nodes, changed)
-        far = "as far" if times == 1 else f"{times:g} times as far"
-        meaning = f"lr is a rate for {called}, and each tensor steps {far} as it would under that"
-        if "lr_like" in config:
-            meaning = "lr is a rate for the optimizer that lr_like names"
-        elif not host.is_known or called == "AdamW" != host.in_torch:
-            meaning = f"optzero takes it for AdamW, so {meaning}"
-    elif "lr" in overridden and _suits(config):
-        meaning = "lr is the one that you gave, for the preset"
+        made = _at_hosts_rate(made, host)
     else:
-        made["lr"] = base["lr"]
-        lr = host.settings.get("lr", hosts_lr)
-        level = {"lr": lr if isinstance(lr, int | float) and lr > 0 else base["lr"]}
-        meaning = "lr is the preset's own, and a scheduler gives only its shape"
+        made = _at_own_rate(made, host)
     # As a penalty on the loss, AdamW's default would be many times too strong.
     is_penalty = "lr_like" not in made and base["chain"][0] in ("WeightDecay", "L2Penalty")
     if made.get("weight_decay") is None and not is_penalty:
         made["weight_decay"] = host.settings.get("weight_decay", 0.0)
-    note = f"It replaces {host}: {meaning}."
-    return _fitted_to_betas(made) | {"host": {"note": note, **level}}
+    return _fitted_to_betas(made)
+
+
+def _at_hosts_rate(config: Config, host: Replaced) -> Config:
+    """`config` has `betas` or `momentum` only if an override gave them."""
+    name, (called, reference) = config["preset"], host.reference
+    whole = {"preset": reference} if isinstance(reference, str) else reference
+    meaning = f"lr is a rate for {called}, whose step sizes each tensor takes"
+    if (times := fitted.factor(name, whole)) != 1:
+        reference, meaning = whole | {"lr_scale": times}, f"{meaning}, times {times:g}"
+    if "lr_like" in config:
+        meaning = "lr is a rate for the optimizer that lr_like names"
+    elif not host.is_known:
+        meaning = f"optzero takes it for AdamW, so {meaning}"
+    if own := [word for word in ("betas", "momentum") if word in host.written.keys() - config]:
+        meaning += f". The preset keeps its own {' and '.join(own)}"
+    if nodes := fitted.settings(name, set(config)):
+        changed = _changes(config.get("nodes") or {}, preset(name).data.get("nodes", {}))
+        config = config | {"nodes": _merged(nodes, changed)}
+    return {"lr_like": reference} | config | {"lr": host.rate} | _record(host, meaning)
+
+
+def _at_own_rate(config: Config, host: Replaced) -> Config:
+    """`config` has an `lr` only if an override gave one."""
+    given, usual = config.get("lr"), host.settings.get("lr")
+    if given is not None and not (_sizes_itself(config) and _is_rate(given, below=_LEAST_LR)):
+        lr, meaning = given, "lr is the one that you gave"
+    else:
+        lr, meaning = preset(config["preset"]).data["lr"], "lr is the preset's own"
+    record: Config = {"lr": usual if _is_rate(usual) else 1.0}
+    meaning += ", and a scheduler gives only its shape"
+    chain = resolve(preset(config["preset"])).blueprint.chain
+    if host.is_lbfgs and any_has(chain, Trait.PROBES):
+        record["iterations"] = host.settings["max_iter"]
+        meaning += f". A step takes up to {record['iterations']} iterations, each with a search"
+        if any(label(node) == "LBFGS" for node in chain):
+            history = {"history_size": host.settings["history_size"]}
+            config = _merged({"nodes": {"LBFGS": history}}, config)
+    return config | {"lr": lr} | _record(host, meaning, **record)
+
+
+def _record(host: Replaced, meaning: str, **fields: Any) -> Config:
+    return {"host": {"note": f"It replaces {host}: {meaning}.", **fields}}
+
+
+def _is_rate(value: object, below: float = math.inf) -> bool:
+    return isinstance(value, int | float) and 0 < value < below
 
 
 def _sizes_itself(config: Config) -> bool:
     return bool(preset(config["preset"]).data["lr"] == 1)
-
-
-def _suits(config: Config) -> bool:
-    """Whether the preset can train at the config's `lr`. The resolver refuses bad values."""
-    lr = config["lr"]
-    stalls = _sizes_itself(config) and isinstance(lr, int | float) and 0 < lr < _LEAST_FACTOR
-    return lr is not None and not stalls
 
 
 def _fitted_to_betas(config: Config) -> Config:

@@ -44,6 +44,7 @@ class Orthogonalize(PerTensor):
         (3.4445, -4.775, 2.0315),
         description="`(a, b, c)`: a step of `newton_schulz` maps `s` to `a s + b s³ + c s⁵`.",
     )
+    eps: Epsilon = Field(0.0, description="Floor on the norm that the iteration divides by first.")
     scale: Literal["original", "match_rms_adamw", "none"] = Field(
         "original",
         description="Multiplies by `sqrt(max(1, rows/columns))`; by `0.2 * sqrt(max(rows, "
@@ -66,7 +67,7 @@ class Orthogonalize(PerTensor):
             fixed = self.method == "newton_schulz"
             steps = [self.quintic] * self.steps if fixed else linalg.polar_express(self.steps)
             dtype = torch.bfloat16 if self._lowers(matrices) else update.dtype
-            iterate = partial(linalg.polar_by_iteration, quintics=steps, dtype=dtype)
+            iterate = partial(linalg.polar_by_iteration, quintics=steps, dtype=dtype, eps=self.eps)
             result = state.share(iterate, matrices)
         factor = self._factor(*matrices.shape[1:])
         return (result if factor == 1 else result.mul_(factor)).reshape(update.shape)
