@@ -95,12 +95,13 @@ def test_every_preset_takes_the_rate_or_finds_its_own(preset):
 
 SGD = {"_target_": "torch.optim.SGD", "lr": 2e-4, "weight_decay": 0.01}
 FURTHER = {"preset": "adamw", "lr_scale": 1.5}
+HEAD = {"append": [{"Split": {"match": {"role": "head"}, "then": {"StepSize": 2}}}]}
 
 
 @pytest.mark.parametrize(
     ("host", "preset", "overrides", "expected"),
     [
-        (ADAMW, "soap", [], {"lr_like": FURTHER, "nodes": {"SOAP": {"beta1": 0.9}}}),
+        (ADAMW, "soap", [], {"lr_like": FURTHER | HEAD, "nodes": {"SOAP": {"beta1": 0.9}}}),
         (ADAMW, "muon", [], {"lr_like": FURTHER, "momentum": 0.9}),
         (SGD, "muon", [], {"lr_like": "sgd", "momentum": 0.9}),
         (ADAMW, "muon", ["++opt.momentum=0.97"], {"lr_like": FURTHER, "momentum": 0.97}),
@@ -110,7 +111,7 @@ FURTHER = {"preset": "adamw", "lr_scale": 1.5}
             "soap_muon",
             ["opt.nodes.RMSprop.beta=0.5"],
             {
-                "lr_like": FURTHER | {"lr_scale": 2},
+                "lr_like": FURTHER | HEAD | {"lr_scale": 2},
                 "nodes": {"head": None, "RMSprop": {"beta": 0.5}},
             },
         ),
@@ -458,5 +459,6 @@ def test_the_manuals_way_for_a_dataclass():
 def test_the_manuals_way_for_a_class_name_and_params():
     text = "optimizer: {class_name: torch.optim.Adam, params: {lr: 2e-4}}"
     cfg = composed(*manual_overrides("by_name.py"), text=text).optimizer
-    optimizer = get_class(cfg.class_name)(network().parameters(), **cfg.params)
+    model = network()
+    optimizer = get_class(cfg.class_name)(model.parameters(), **cfg.params)
     assert optimizer.spec == spec(ADAM, "soap")

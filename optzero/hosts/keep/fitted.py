@@ -23,6 +23,15 @@ def factor(name: str, reference: dict[str, Any]) -> float:
     return _OWN_FACTORS.get(name, _FACTOR) if is_adaptive and _whitens(name) else 1.0
 
 
+def for_head(name: str) -> dict[str, Any]:
+    """What the reference gains if the preset is SOAP or a relative, which rotates the head too.
+
+    A few directions hold most of a head's gradient, and SOAP spreads the step over all of them.
+    """
+    twice = {"Split": {"match": {"role": "head"}, "then": [{"StepSize": 2.0}]}}
+    return {"append": [twice]} if "soap" in name else {}
+
+
 def settings(name: str, given: set[str]) -> dict[str, Any]:
     """What changes in the preset's `nodes`, unless the top-level keys `given` say otherwise."""
     # Its head has short steps at the preset's own rate. The app's rate suits the head as it is.

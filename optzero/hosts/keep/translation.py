@@ -56,7 +56,7 @@ def kept(host: Mapping[str, Any], name: str, **overrides: Any) -> Config:
 
     `overrides` are top-level keys, as `++KEY.lr=0.01` sets one.
 
-    >>> kept({"_target_": "torch.optim.Adam", "lr": 3e-4}, "soap")["lr_like"]
+    >>> kept({"_target_": "torch.optim.Adam", "lr": 3e-4}, "muon")["lr_like"]
     {'preset': 'adam', 'lr_scale': 1.5}
     """
     keys = (*_NOTED, *_CHAIN)
@@ -133,7 +133,10 @@ def _at_hosts_rate(config: Config, host: Replaced) -> Config:
     whole = {"preset": reference} if isinstance(reference, str) else reference
     meaning = f"lr is a rate for {called}, whose step sizes each tensor takes"
     if (times := fitted.factor(name, whole)) != 1:
-        reference, meaning = whole | {"lr_scale": times}, f"{meaning}, times {times:g}"
+        reference = whole = whole | {"lr_scale": times}
+        meaning += f", times {times:g}"
+    if head := fitted.for_head(name):
+        reference, meaning = whole | head, f"{meaning}, and the head twice that"
     if "lr_like" in config:
         meaning = "lr is a rate for the optimizer that lr_like names"
     elif not host.is_known:
