@@ -2,11 +2,13 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from optzero.core.blueprint import Blueprint
 from optzero.core.constraints import top_search
@@ -20,6 +22,7 @@ from optzero.core.space import masked
 from optzero.engine.chain import BoundChain, bind_proximal
 from optzero.engine.closure.call import as_real
 from optzero.engine.closure.evaluator import ClosureInfo, Evaluator
+from optzero.engine.closure.gradients import Gradients
 from optzero.engine.closure.objective import ClosureObjective
 from optzero.engine.constraints.orthant import Orthant
 from optzero.engine.constraints.region import Interval, Region
@@ -70,6 +73,7 @@ class Engine:
         if any(param.sharding for param in params):
             _refuse_whole_vectors(blueprint.chain)
         self._leaves = [param.owner for param in params]
+        self._on_cuda = any(param.device.type == "cuda" for param in params)
         self._run_info = run_info
         self._trials = Trials()
         self._ahead: ClosureObjective | None = None
@@ -115,6 +119,7 @@ class Engine:
             params,
             data=[as_real(local(leaf).data) for leaf in self._leaves],
             store=store,
+            run_info=run_info,
             statistics=statistics,
             needs_loss=first(Trait.LOSS),
             probes=first(Trait.PROBES),
@@ -149,67 +154,72 @@ class Engine:
 
     def stale(self) -> bool:
         """Whether a parameter or a state tensor has been moved, reshaped or replaced."""
-        return (
-            self._layout != self._look()
-            or self.store.changed()
-            or self.store.anchor is not self._anchor()
-        )
+        store = self.store
+        return self._layout != self._look() or store.changed() or store.anchor is not self._anchor()
 
     def evaluate(
-        self, closure: Callable[..., Any] | None, begun: ClosureObjective | None = None
-    ) -> ClosureObjective:
+        self, closure: Callable[..., Any] | None, begun: Gradients | None = None
+    ) -> Gradients:
         """The objective at the present parameters, after one call of the closure if there is one.
 
         If an earlier engine has already called it in this step, pass that result as `begun`.
         """
-        if self._ahead is not None:
-            point, self._ahead = self._ahead, None
-            return point
-        info = self._info
-        if closure is None and info.needs_loss:
+        if closure is not None:
+            ahead, self._ahead = self._ahead, None
+            return ahead or self._call(closure, begun)
+        if self._info.needs_loss:
             raise RuntimeError(
-                f"{info.needs_loss} needs a closure. Call step(closure), with a function that "
-                "computes and returns the loss. GradScaler cannot pass one on, so with mixed "
+                f"{self._info.needs_loss} needs a closure. Call step(closure), with a function "
+                "that computes and returns the loss. GradScaler cannot pass one on, so with mixed "
                 "precision use bfloat16."
             )
-        if info.constraints is not None and (info.probes or self._run_info.repeatable):
-            self.region.refresh()
-            if begun is None:  # The closure is never called outside the bounds.
-                self.region.clamp_(info.data, list(map(_trainable, self._leaves)))
-        known = None
-        if self._run_info.repeatable:
-            known = self._trials.take(info.space.flatten(info.data))
-        trials: Any = weakref.proxy(self._trials) if self._run_info.repeatable else None
-        point = ClosureObjective(Evaluator(info, self._run_info, closure), trials)
-        if begun is None:
-            point.begin(known)
-        else:
-            point.take_over(begun)
-        return point
+        return Gradients(self._info)
 
     def look_ahead(self, closure: Callable[..., Any]) -> ClosureObjective:
         """Evaluates the closure for the next step, which will then not do so again."""
-        self._ahead = self.evaluate(closure)
+        self._ahead = self._ahead or self._call(closure, None)
         return self._ahead
 
-    def step(self, point: ClosureObjective) -> None:
+    def _call(self, closure: Callable[..., Any], begun: Gradients | None) -> ClosureObjective:
+        info, repeatable = self._info, self._run_info.repeatable
+        if info.constraints is not None and (info.probes or repeatable):
+            self.region.refresh()
+            if begun is None:  # The closure is never called outside the bounds.
+                self.region.clamp_(info.data, list(map(_trainable, self._leaves)))
+        known = self._trials.take(info.space.flatten(info.data)) if repeatable else None
+        trials: Any = weakref.proxy(self._trials) if repeatable else None
+        point = ClosureObjective(Evaluator(info, closure), trials)
+        if isinstance(begun, ClosureObjective):
+            point.take_over(begun)
+        else:
+            point.begin(known)
+        return point
+
+    def step(self, point: Gradients) -> None:
         """Runs the chain, which updates the state and moves the parameters."""
-        runtime = self.runtime
+        runtime, store, info = self.runtime, self.store, self._info
+        if self._on_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "A step cannot be captured in a CUDA graph: every replay would repeat this step's "
+                "lr and step count. Capture the forward and backward passes alone, and call "
+                "optimizer.step() after each replay."
+            )
         self._run_info.stops.clear()
-        if self.store.dither:
-            self.store.dither.seek(runtime.hyperparameters.coming_step)
-        if paused := runtime.hyperparameters.paused():
+        if store.dither:
+            store.dither.seek(runtime.hyperparameters.coming_step)
+        if paused := runtime.hyperparameters.paused:
             point.pause([param.groups[0] in paused for param in self.params])
         if runtime.monitor:
-            runtime.monitor.begin(self.params, None if self._info.estimates else point.grads)
+            runtime.monitor.begin(self.params, None if info.estimates else point.grads)
         try:
-            self._collect()
-            if self._info.constraints is None:
+            for stage in self._owned:
+                stage.collect()
+            if info.constraints is None:
                 self._chain(Flow(point))
             else:
                 self._step_within(point)
         finally:
-            self.store.watch()
+            store.watch()
         if not self._run_info.repeatable:  # Under `minimize` the next step reuses a graph.
             self._tell_autograd(point.active)
 
@@ -230,7 +240,8 @@ class Engine:
 
     def set_mode(self, training: bool) -> None:
         """Moves the parameters to their values for training, or to those for evaluation."""
-        self._collect()
+        for stage in self._owned:
+            stage.collect()
         self.store.watch()
         offsets = self._chain.to_evaluation()
         for index, offset in enumerate(offsets):
@@ -247,13 +258,9 @@ class Engine:
             stage.spread(state)
         self.store.watch()
 
-    def _collect(self) -> None:
-        for stage in self._owned:
-            stage.collect()
-
     def resting(self) -> Flow:
         """A flow at the present parameters, outside any step."""
-        return Flow(ClosureObjective(Evaluator(self._info, self._run_info, None), None))
+        return Flow(Gradients(self._info, read=False))
 
     def assign(self, params: Sequence[Param], values: Sequence[Tensor]) -> None:
         """Overwrites some parameters, and clears their rounding errors."""
@@ -274,10 +281,7 @@ class Engine:
 
     def _tell_autograd(self, moved: Sequence[bool]) -> None:
         """Marks parameters as changed, so that a graph of their old values raises, as in torch."""
-        leaves = self._leaves
-        if not all(moved):
-            leaves = [leaf for leaf, has_moved in zip(leaves, moved, strict=True) if has_moved]
-        torch.autograd.graph.increment_version(leaves)
+        increment_version(list(compress(self._leaves, moved)))
 
 
 def _lazy_tables(chain: Stage) -> set[Param]:

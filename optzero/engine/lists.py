@@ -1,6 +1,6 @@
 """Divides and combines lists of parameters, or of their tensors."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -15,6 +15,18 @@ def each_operand(operand: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(operand, tuple):
         return tuple(each_operand(item, function) for item in operand)
     return operand if isinstance(operand, float) else function(operand)
+
+
+def flattened(dicts: Iterable[Mapping[str, Any]]) -> list[Any]:
+    """The values of some dicts, with the items of each sequence among them in its place."""
+    flat: list[Any] = []
+    for own in dicts:
+        for value in own.values():
+            if isinstance(value, (tuple, list)):
+                flat += value
+            else:
+                flat.append(value)
+    return flat
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

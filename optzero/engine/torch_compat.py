@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+Compiled = Callable[[list[Tensor]], Sequence[Tensor]]
+"""A compiled graph. It may empty the list of its arguments."""
+
 
 def _find(module: str, name: str) -> Any:
     try:
@@ -26,8 +29,6 @@ copy_all: Callable[[Sequence[Tensor], Sequence[Tensor]], Any] = (
     _find("torch", "_foreach_copy_") or _copy_one_by_one
 )
 """Copies many tensors in one call. Without torch's own, it is a slower loop."""
-
-_norms = _find("torch", "_foreach_norm") or (lambda tensors: [part.norm() for part in tensors])
 
 write_count: Callable[[Tensor], int] = (
     attrgetter("_version") if hasattr(Tensor, "_version") else lambda _: 0
@@ -124,12 +125,12 @@ def _whole_registers(wanted: bool) -> Iterator[None]:
         cpp.get_loop_body_lowp_fp = own
 
 
-def compile_graph(graph: fx.GraphModule, narrow: bool) -> Callable[..., Sequence[Tensor]]:
+def compile_graph(graph: fx.GraphModule, narrow: bool, scratch: list[Tensor]) -> Compiled:
     """Hands a traced graph to Inductor. Raises if torch cannot, and nodes run eagerly.
 
     `torch.compile` would check guards at every call, and compile again for new sizes and values.
     A `narrow` graph, on 16 bits or fewer, is bound by its arithmetic, so a CPU may fuse products
-    with sums, as a GPU does.
+    with sums, as a GPU does. The kernel is called once, on `scratch`.
     """
     from torch._functorch.config import patch
     from torch._guards import TracingContext, tracing
@@ -149,10 +150,29 @@ def compile_graph(graph: fx.GraphModule, narrow: bool) -> Callable[..., Sequence
         options["cpp.max_horizontal_fusion_size"] = 1000
     halves = min(fake.dtype.itemsize for fake in fakes if fake.dtype != torch.bool) == 2
     with tracing(TracingContext(fakes[0].fake_mode)), cache, _whole_registers(halves):
-        run: Callable[..., Sequence[Tensor]] = inductor(graph, fakes, options)
-    return run
+        run = inductor(graph, fakes, options)
+    return _without_wrappers(run, scratch) or (lambda tensors: run(*tensors))
 
 
-def norms_of(tensors: list[Tensor]) -> Tensor:
-    """The 2-norm of each tensor. Without torch's own function, each takes a launch."""
-    return torch.stack(_norms(tensors))
+def _without_wrappers(run: Callable[..., Any], scratch: list[Tensor]) -> Compiled | None:
+    """Inductor's own function inside `run`, if the wrappers around it only pass tensors through.
+
+    They serve autograd and Dynamo, and take as long as a small kernel. With None, they stay.
+    """
+    graph_class, seen = _find("torch._inductor.output_code", "CompiledFxGraph"), []
+    if graph_class is None:
+        return None
+    call = graph_class.__call__
+
+    def noted(graph: Any, inputs: list[Any]) -> Any:
+        given, results = list(map(id, inputs)), call(graph, inputs)
+        seen.append((getattr(graph, "current_callable", None), given, list(map(id, results))))
+        return results
+
+    graph_class.__call__ = noted
+    try:
+        results = run(*scratch)
+    finally:
+        graph_class.__call__ = call
+    passed = (list(map(id, scratch)), list(map(id, results)))
+    return seen[0][0] if len(seen) == 1 and seen[0][1:] == passed else None

@@ -23,7 +23,7 @@ class Guard:
         self, optimizer: torch.optim.Optimizer, engine: Engine, live: Container[Tensor]
     ) -> None:
         groups = optimizer.param_groups
-        self._engine = engine
+        self.engine = engine
         # Usually there are none. A key that comes later changes the group's length.
         self._keys = [key for key in ("nodes", *TORCH_KEYS) if any(key in own for own in groups)]
         self._groups = _fingerprint(groups, self._keys)
@@ -33,8 +33,8 @@ class Guard:
         """False if the host has moved, reshaped, replaced, thawed or added anything."""
         return (
             self._groups == _fingerprint(optimizer.param_groups, self._keys)
-            and self._engine.store.state is optimizer.state
-            and not self._engine.stale()
+            and self.engine.store.state is optimizer.state
+            and not self.engine.stale()
             and not (self._dormant and any(map(takes_part, self._dormant)))
         )
 

@@ -25,17 +25,19 @@ def take_step(binding: Binding, closure: Callable[..., Any] | None) -> Any:
             return take_step(binding, own)
     if not binding.progress.training:
         binding.leave_eval_mode()
+    optimizer = binding.optimizer
     with torch.set_grad_enabled(False):
-        engine = binding.current()
+        guard = binding.guard
+        engine = guard.engine if guard and guard.holds(optimizer) else binding.current()
         if engine.runtime.hyperparameters.lacks_total:
             raise RuntimeError(_NO_TOTAL)
         point = engine.evaluate(closure)
         try:
-            reshaped = _read_groups(binding, engine)
+            reshaped = _read_groups(binding, engine, optimizer.param_groups)
             # The closure may have thawed, moved or reshaped a parameter.
             if reshaped or (closure is not None and binding.outdated()):
                 engine = binding.rebind()
-                _read_groups(binding, engine)
+                _read_groups(binding, engine, optimizer.param_groups)
                 point = engine.evaluate(closure, begun=point)
             returned = point.returned
             engine.step(point)
@@ -46,9 +48,9 @@ def take_step(binding: Binding, closure: Callable[..., Any] | None) -> Any:
     return returned
 
 
-def _read_groups(binding: Binding, engine: Engine) -> bool:
+def _read_groups(binding: Binding, engine: Engine, groups: list[dict[str, Any]]) -> bool:
     """Gives the engine this step's settings. True if those call for other state."""
-    hyperparameters, groups = engine.runtime.hyperparameters, binding.optimizer.param_groups
+    hyperparameters = engine.runtime.hyperparameters
     hyperparameters.seek(binding.progress.steps + 1)
     hyperparameters.read(groups)
     if hyperparameters.adjusts:

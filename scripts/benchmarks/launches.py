@@ -44,7 +44,7 @@ class Counts(TorchDispatchMode):
     def compiled(self, graph: Callable[..., Any], *_: Any, **__: Any) -> Callable[..., Any]:
         """Stands in for the compiler."""
 
-        def kernel(*tensors: Tensor) -> Any:
+        def kernel(tensors: list[Tensor]) -> Any:
             before = list(map(torch_compat.write_count, tensors))
             with _disable_current_modes():
                 result = graph(*tensors)

@@ -193,6 +193,8 @@ SPECIAL: dict[str, Row] = {
         total_steps=10_000,
         schedules=_SCHEDULES,
     ),
+    "lion": Row(fused("AdamW"), {"preset": "lion"}),
+    "lion, lr_like": Row(fused("AdamW"), {"preset": "lion", "lr_like": "adamw"}),
     "clipped cautious adamw": Row(
         {"torch clip and fused": clipped_fused_adamw}, {"chain": CLIPPED, "lr": 1e-3, **DECAY}
     ),

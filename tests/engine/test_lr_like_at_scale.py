@@ -127,7 +127,7 @@ def test_it_adds_one_collective(preset):
     with pretended(1, 4) as ranks:
         for like in (None, "adamw"):
             optimizer = optzero.build(
-                shard(network()[:3].to("meta"), ranks), preset=preset, lr_like=like
+                shard(network().to("meta"), ranks), preset=preset, lr_like=like
             )
             with Ledger() as ledger:
                 optimizer.step()

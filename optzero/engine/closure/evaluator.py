@@ -37,6 +37,7 @@ class ClosureInfo:
     data: list[Tensor]
     """Each parameter's values on this rank. Writing here leaves autograd's graphs usable."""
     store: Store
+    run_info: RunInfo
     statistics: Callable[[], list[Tensor]]
     """Gives the buffers that every forward pass updates, such as BatchNorm's."""
     needs_loss: str | None
@@ -68,20 +69,15 @@ class ClosureInfo:
 class Evaluator:
     """Makes all the calls of the closure in one step: the first, and those at trial points."""
 
-    def __init__(
-        self, info: ClosureInfo, run_info: RunInfo, closure: Callable[..., Any] | None
-    ) -> None:
+    def __init__(self, info: ClosureInfo, closure: Callable[..., Any]) -> None:
         self.info = info
-        self.run_info = run_info
         self.closure = closure
-        self.takes_backward = closure is not None and takes_backward(closure)
+        self.takes_backward = takes_backward(closure)
         self._random = self._random_state() if info.probes else []
 
     def first(self) -> Call:
         """The evaluation with which the step begins."""
         info = self.info
-        if self.closure is None:
-            return Call(None, True, grads=[leaf.grad for leaf in info.leaves])
         found = self._call(not info.estimates, info.keeps_graph, bool(info.probes))
         if found.piled_up:
             raise RuntimeError(
@@ -162,11 +158,10 @@ class Evaluator:
         return values
 
     def _call(self, backward: bool, keep_graph: bool, check_piling: bool = False) -> Call:
-        assert self.closure is not None
         closure = partial(self.closure, backward=backward) if self.takes_backward else self.closure
-        self.run_info.evaluations += 1
+        self.info.run_info.evaluations += 1
         torch.clear_autocast_cache()  # It may hold casts of the parameters at another point.
-        before = self._random_state() if self.run_info.repeatable else []
+        before = self._random_state() if self.info.run_info.repeatable else []
         found = call(closure, self.info.leaves, keep_graph, check_piling)
         found.drew = bool(before) and not all(map(torch.equal, before, self._random_state()))
         return found

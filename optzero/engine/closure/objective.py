@@ -1,4 +1,4 @@
-"""The objective that the user's closure, or their `backward()`, defines."""
+"""The objective that the user's closure defines."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,20 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optzero.core.bounds import Bounds
 from optzero.core.errors import warn
 from optzero.core.objective import Objective, Trials
 from optzero.core.space import Tensors, masked
 from optzero.core.trace import NoGraph, Residual, Trace, Traced
 from optzero.engine.closure.call import Call, KeepGraph, as_real, differentiate, hides_loss, is_cut
 from optzero.engine.closure.evaluator import Evaluator
+from optzero.engine.closure.gradients import Gradients
 from optzero.engine.distributed import is_sharded
 from optzero.engine.state.floats import has_float64
-from optzero.engine.state.params import Param
 
 
-class ClosureObjective(Objective):
-    """The loss and its derivatives at one point, from the closure or from `.grad`.
+class ClosureObjective(Gradients):
+    """The loss and its derivatives at one point, from calls of the closure.
 
     The point is where the step began, less `step` if that is given. `trials` collects evaluated
     points, so that under `minimize` the next step can reuse one. It must be a weak proxy, since it
@@ -86,18 +85,9 @@ class ClosureObjective(Objective):
                 self._active = [grad is not None for grad in self.grads]
         return self._active
 
-    @cached_property
-    def bounds(self) -> Bounds | None:
-        box = None if self._info.constraints is None else self._info.constraints.box
-        return None if box is None else Bounds.around(self.point, *box)
-
-    def proximal(self, point: Tensor, rate: float) -> Tensor:
-        constraints = self._info.constraints
-        return point if constraints is None else constraints.proximal(self, point, rate)
-
     def moved(self, step: Tensor, gradient: bool = True) -> Objective:
         if not self._info.probes:
-            raise TypeError("A node that tries other points must declare Trait.PROBES.")
+            return super().moved(step, gradient)
         total = step.clone() if self._step is None else self._step + step
         return ClosureObjective(self._evaluator, self._trials, total, self.active, gradient)
 
@@ -160,46 +150,14 @@ class ClosureObjective(Objective):
             self._with_backward = True
             call = self._call = self._evaluator.again(self._values, True, keep_graph=False)
             vars(self).pop("_attached", None)
-        grads = call.grads if call.set_grads else self._differentiated(call)
-        if info.sharded:
-            pairs = zip(info.params, grads, strict=True)
-            grads = [p.sharding.part_of(g) if p.sharding and g is not None else g for p, g in pairs]
-        if [
-            grad
-            for grad, shape in zip(grads, info.shapes, strict=True)
-            if grad is not None and (grad.shape != shape or grad.layout is not torch.strided)
-        ]:
-            grads = list(map(self._dense, info.params, grads))
+        grads = self._usable(call.grads if call.set_grads else self._differentiated(call))
         if info.needs_loss and call.set_grads:
             grads = list(info.replicas.averaged(grads))
         if info.probes and self._step is None:  # Later calls may overwrite `.grad`.
             grads = [None if grad is None else grad.detach().clone() for grad in grads]
         return grads if self._active is None else masked(grads, self._active)
 
-    def _dense(self, param: Param, grad: Tensor | None) -> Tensor | None:
-        """A gradient made real and, if need be, dense. Refuses one of the wrong shape."""
-        if grad is None:
-            return None
-        grad = as_real(grad.to_dense()) if grad.is_complex() else grad
-        if grad.shape != param.shape:
-            raise RuntimeError(
-                f"{param.name} has shape {param.shape}, and its gradient {tuple(grad.shape)}. "
-                "After changing a parameter's shape, set its grad to None and run backward again."
-            )
-        by_rows = grad.is_sparse and grad.sparse_dim() == 1
-        if by_rows and param in self._info.tables and self._trials is None:
-            return _present_rows(grad)
-        if grad.layout is not torch.strided and not self._evaluator.run_info.warned_of_sparsity:
-            self._evaluator.run_info.warned_of_sparsity = True
-            warn(
-                f"{param.name} has a sparse gradient, which optzero makes dense. So momentum and "
-                "weight decay move every row at every step, at the cost of the whole table. To "
-                "move only the rows that are present, use the preset sparse_adam, or LazyRows."
-            )
-        return grad.to_dense()
-
     def pause(self, paused: Sequence[bool]) -> None:
-        """Takes some parameters out of this step, as if they had no gradient."""
         self._active = [was and not out for was, out in zip(self.active, paused, strict=True)]
         if "grads" in vars(self):
             self.grads = masked(self.grads, self._active)
@@ -304,17 +262,6 @@ class ClosureObjective(Objective):
         )
 
     def note_differences(self, reason: str) -> None:
-        if not self._evaluator.run_info.warned_of_differences:
-            self._evaluator.run_info.warned_of_differences = True
+        if not self._info.run_info.warned_of_differences:
+            self._info.run_info.warned_of_differences = True
             warn(f"Hessian products come from differences of gradients, because {reason}.")
-
-
-def _present_rows(grad: Tensor) -> Tensor:
-    """A sparse gradient with each row once, and none that is all zeros."""
-    grad = grad.coalesce()
-    rows = grad.values().flatten(1)
-    present = (rows.amax(1) != 0) | (rows.amin(1) != 0)
-    if present.all():
-        return grad
-    parts = grad.indices()[:, present], grad.values()[present], grad.shape
-    return torch.sparse_coo_tensor(*parts, is_coalesced=True, check_invariants=False)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from optzero.core.space import Tensors
-from optzero.engine.lists import each_operand
+from optzero.engine.lists import each_operand, flattened
 from optzero.engine.state import codes, dither
 from optzero.engine.state.params import Param
 from optzero.engine.torch_compat import copy_all
@@ -61,9 +61,8 @@ class BlockState(NamedTuple):
     """Where each parameter's noise starts, if anything here is rounded stochastically."""
 
     def tensors(self) -> list[Tensor]:
-        slots = [slot for own in self.slots for slot in own.values()]
-        flat = [part for slot in slots for part in (slot if isinstance(slot, tuple) else [slot])]
-        return [*flat, *self.scalars.values(), *([] if self.rounding is None else [self.rounding])]
+        rounding = [] if self.rounding is None else [self.rounding]
+        return [*flattened(self.slots), *self.scalars.values(), *rounding]
 
 
 class Tile(NamedTuple):
@@ -72,6 +71,8 @@ class Tile(NamedTuple):
     entries: slice
     size: int
     slots: Slots
+    tensors: list[Tensor]
+    """Those of the slots, as a kernel takes them."""
     noise_start: Tensor | None
 
 
@@ -159,7 +160,8 @@ class Block:
     def _tile(self, entries: slice) -> Tile:
         starts = self.state.noise_starts
         start = dither.positions(starts[0] + entries.start, self.device) if starts else None
-        return Tile(entries, entries.stop - entries.start, _cut(self.state.slots, entries), start)
+        slots = _cut(self.state.slots, entries)
+        return Tile(entries, entries.stop - entries.start, slots, flattened(slots), start)
 
     @cached_property
     def _flat_weights(self) -> Tensor | None:
@@ -278,7 +280,7 @@ class Bucket(Block):
         pairs = zip(self.state.noise_starts or (), self._offsets, strict=False)
         starts = [start - offset for start, offset in pairs]
         noise = dither.positions(starts, self.device) if starts else None
-        return Tile(entries, self.size, self.state.slots, noise)
+        return Tile(entries, self.size, self.state.slots, flattened(self.state.slots), noise)
 
     def _buffer(self, name: str, dtype: torch.dtype) -> "_Buffer":
         flat = self._scratch.buffer(name, dtype, self.device)[: self.size]
@@ -328,7 +330,7 @@ class _Buffer:
         for run, joined in self._runs:
             torch.cat(parts[run], out=joined)  # type: ignore[arg-type]
         if self._rest:
-            copy_all(self._rest, list(compress(parts, self._is_rest)))
+            copy_all(self._rest, list(compress(parts, self._is_rest)) if self._runs else parts)
         return self.flat
 
 

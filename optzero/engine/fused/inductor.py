@@ -6,7 +6,7 @@ there directly leaves no guards to check at each call, and so nothing that could
 
 import warnings
 from array import array
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -21,7 +21,7 @@ from optzero.core.validation import annotations
 from optzero.engine import torch_compat
 from optzero.engine.fused.passes import FusedNode, Pass
 from optzero.engine.fused.scalars import TensorsAsNumbers, hoist_numbers, padded, pin_scalars
-from optzero.engine.lists import each_operand
+from optzero.engine.lists import each_operand, flattened
 from optzero.engine.state.codes import BLOCK, SCALE, encoded
 
 
@@ -29,20 +29,21 @@ from optzero.engine.state.codes import BLOCK, SCALE, encoded
 class Kernel:
     """One compiled pass."""
 
-    _compiled: Callable[..., Sequence[Tensor]]
+    _compiled: Callable[[list[Tensor]], Sequence[Tensor]]
     _prepare: Callable[[list[float]], list[float]]
     _form: "_Form"
 
     def arguments(self, fields: list[float], coefficients: Sequence[Mapping[str, Any]]) -> Tensor:
         """The tensor in which it takes the nodes' `field_numbers` and a step's coefficients."""
-        dtype, numbers = self._form.dtype, self._prepare(fields + _step_numbers(coefficients))
+        dtype, numbers = self._form.dtype, self._prepare(fields + flattened(coefficients))
         host = torch.frombuffer(array("d" if dtype is torch.float64 else "f", numbers), dtype=dtype)
         return host if self._form.on_cpu else host.to(self._form.device, non_blocking=True)
 
-    def run(self, arguments: Tensor, tensors: Sequence[Tensor]) -> Tensor | None:
-        """Runs it on the `tensors_of` a tile. Gives the result of a measure."""
-        form = self._form
-        results = self._compiled(arguments, *(form.outside(tensors) if form.reshapes else tensors))
+    def run(self, tensors: list[Tensor]) -> Tensor | None:
+        """Takes `arguments`, and a tile's slots, streams and totals. Gives a measure's result."""
+        if self._form.reshapes:
+            tensors[1:] = self._form.outside(tensors[1:])
+        results = self._compiled(tensors)
         return results[0] if results else None
 
 
@@ -86,28 +87,16 @@ def field_numbers(nodes: Sequence[Node]) -> list[float]:
     return [value for node in nodes for value in dynamic_fields(node).values()]
 
 
-def _step_numbers(coefficients: Sequence[Mapping[str, Any]]) -> list[float]:
-    """The numeric arguments of a kernel that change at each step: `lr` and coefficients."""
-    return _leaves([value for own in coefficients for value in own.values()])
-
-
-def tensors_of(
-    slots: Sequence[Mapping[str, Any]], streams: Mapping[str, Tensor], totals: Sequence[Tensor]
-) -> list[Tensor]:
-    """The tensor arguments of a kernel, in the order in which `_refilled` takes them."""
-    return [*_leaves([slot for own in slots for slot in own.values()]), *streams.values(), *totals]
-
-
 def kernel_for(example: Pass, last: bool) -> Kernel | None:
     """The kernel for passes like this one. None, after one warning, if there is none."""
-    tensors = tensors_of(example.slots, example.streams, example.totals)
+    tensors = [*flattened(example.slots), *example.streams.values(), *example.totals]
     key = (
         tuple(map(constants, example.nodes)),
         _shape_of(example.fused),
         (*map(tuple, example.slots), tuple(example.streams)),
         tuple((tensor.dtype, tensor.ndim) for tensor in tensors),
         tuple(map(len, example.totals)),
-        (len(field_numbers(example.nodes)), len(_step_numbers(example.coefficients))),
+        (len(field_numbers(example.nodes)), len(flattened(example.coefficients))),
         (example.dtype, last, example.streams["update"].device, torch.get_num_threads()),
     )
     if key not in compiled:
@@ -122,7 +111,7 @@ def _compile(example: Pass, form: "_Form", last: bool) -> Kernel | None:
     device = form.device.type
     if device in _broken_devices:
         return None
-    count = len(padded(field_numbers(example.nodes) + _step_numbers(example.coefficients)))
+    count = len(padded(field_numbers(example.nodes) + flattened(example.coefficients)))
 
     def one_pass(numbers: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         symbolic = _with_numbers(example, (numbers[i] for i in range(count)))
@@ -133,9 +122,9 @@ def _compile(example: Pass, form: "_Form", last: bool) -> Kernel | None:
             traced.finish()
             return ()
 
-    def samples(count: int) -> list[Tensor]:
+    def samples(count: int, size: int = _TRACED_SIZE) -> list[Tensor]:
         numbers = torch.ones(count, dtype=form.dtype, device=form.device)
-        return [numbers, *form.outside(form.samples(_TRACED_SIZE))]
+        return [numbers, *form.outside(form.samples(size))]
 
     try:
         with warnings.catch_warnings():
@@ -144,8 +133,10 @@ def _compile(example: Pass, form: "_Form", last: bool) -> Kernel | None:
             prepare = hoist_numbers(graph)
             if device == "cpu":  # On a GPU it would cost a launch, and save nothing.
                 pin_scalars(graph)
-            traced = torch_compat.trace(lambda *a: graph(*a), samples(len(prepare([1.0] * count))))
-            kernel = Kernel(torch_compat.compile_graph(traced, form.narrow), prepare, form)
+            hoisted = len(prepare([1.0] * count))
+            traced = torch_compat.trace(lambda *a: graph(*a), samples(hoisted))
+            run = torch_compat.compile_graph(traced, form.narrow, samples(hoisted, _TRIAL_SIZE))
+            kernel = Kernel(run, prepare, form)
             _compare(kernel, example, form, last)
         return kernel
     except _Untraceable as error:
@@ -169,7 +160,8 @@ def _compare(kernel: Kernel, example: Pass, form: "_Form", last: bool) -> None:
     """Runs a kernel and the eager path on the same scratch tensors. Raises if they differ."""
     ours, theirs = form.random(_TRIAL_SIZE), form.random(_TRIAL_SIZE)
     eager = _refilled(example, iter(theirs))
-    result = kernel.run(kernel.arguments(field_numbers(example.nodes), example.coefficients), ours)
+    numbers = kernel.arguments(field_numbers(example.nodes), example.coefficients)
+    result = kernel.run([numbers, *ours])
     if last:
         eager.finish()
     elif result is not None:
@@ -198,7 +190,7 @@ class _Form:
         self._like: list[tuple[tuple[int, ...], torch.dtype]] = []  # Leading axes, and dtype.
         self._signed: list[bool] = []
         for name, value in named:
-            for tensor in _leaves([value]):
+            for tensor in flattened([{name: value}]):
                 role = "scales" if name.endswith(SCALE) else "entries"
                 self._roles.append(role if tensor.ndim else "scalar")
                 self._like.append(((), tensor.dtype))
@@ -264,7 +256,7 @@ def _traced(one_pass: Callable[..., Any], samples: Sequence[Tensor]) -> fx.Graph
 
 
 def _refilled(example: Pass, tensors: Iterator[Tensor]) -> Pass:
-    """A pass like this one on other tensors, which come in the order of `tensors_of`."""
+    """A pass like this one on other tensors, in the order of slots, streams and totals."""
     slots = [_refill(own, tensors) for own in example.slots]
     streams = _refill(example.streams, tensors)
     return replace(example, slots=slots, streams=streams, totals=list(tensors), narrow=True)
@@ -282,16 +274,6 @@ def _refill(values: Mapping[str, Any], source: Iterator[Tensor]) -> dict[str, An
         name: tuple(next(source) for _ in value) if isinstance(value, Sequence) else next(source)
         for name, value in values.items()
     }
-
-
-def _leaves(values: Iterable[Any]) -> list[Any]:
-    leaves: list[Any] = []
-    for value in values:
-        if isinstance(value, (tuple, list)):
-            leaves += value
-        else:
-            leaves.append(value)
-    return leaves
 
 
 def _shape_of(fused: Sequence[FusedNode]) -> Hashable:

@@ -1,7 +1,6 @@
 """What a plan is made of: the numbers of a step, and the launches that run nodes on blocks."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
+from collections.abc import Hashable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -16,6 +15,7 @@ from optzero.engine.fused import inductor
 from optzero.engine.fused.blocks import Block, Bucket, Rows, Scalars, Slots, Tile
 from optzero.engine.fused.passes import POSITION, SHIFT, FusedNode, Pass, Pause
 from optzero.engine.fused.scalars import TensorsAsNumbers
+from optzero.engine.lists import flattened
 from optzero.engine.state.codes import BLOCK
 from optzero.engine.state.dither import Dither
 from optzero.engine.state.hyperparameters import Hyperparameters, Site
@@ -107,7 +107,7 @@ class Coefficients:
 
 
 class Launch:
-    """A block with its coefficients. For each pass, `load` binds the inputs and `run` runs it.
+    """A block with its coefficients. For each pass, `load` gathers the inputs and `run` runs it.
 
     `shared` has the slots of which all blocks have one copy, and `dither` is the source of noise.
     """
@@ -124,12 +124,12 @@ class Launch:
         self._shared, self._dither = shared, dither if block.state.noise_starts else None
         self._bucket = block if isinstance(block, Bucket) else None
         self._has_scalars = bool(shared or block.state.scalars)
+        self._plain = not (self._has_scalars or self._dither or group.rings)
         # A kernel is not traced for sizes 0 and 1, be they counted in entries or in blocks.
         self._tiny = BLOCK if block.coded else 1
         self._compiles = group.compiled and block.size > self._tiny
         self.scalars: Scalars = {}
         """The slots that are single numbers, as the last tile has left them."""
-        self._calls: list[Callable[[], Any]] = []
         self._streams: dict[str, Tensor] = {}
 
     def on_rows(self, updates: Tensors) -> "Launch":
@@ -140,56 +140,51 @@ class Launch:
         return Launch(self.group, Rows(self.block, update), self.coefficients, {}, self._dither)
 
     def load(
-        self,
-        inputs: Mapping[str, Tensors],
-        loss: Tensor | None,
-        totals: Sequence[Tensor],
-        pause: Pause | None,
-        weights: bool,
+        self, inputs: Mapping[str, Tensors], loss: Tensor | None, last: bool, weights: bool
     ) -> None:
-        """Prepares one call for each tile, given the totals of the measures so far.
-
-        The last pass has no `pause`. With `weights`, the pass gets those that the stage moves.
-        """
-        block, bucket = self.block, self._bucket
-        streams = self._streams = {}
+        """Gathers the flat streams of a pass. With `weights`, those are among them."""
+        block, streams = self.block, self._streams
         for name, tensors in inputs.items():
             streams[name] = block.gather(name, tensors)
         if weights:
             streams["param"] = block.gather_weights()
             if block.state.rounding is not None:
                 streams[ROUNDING] = block.state.rounding
-        elif pause is None:
+        elif last:
             streams["out"] = torch.empty(block.size, dtype=block.dtype, device=block.device)
         if loss is not None:
             streams["loss"] = loss.to(block.device, block.dtype)
-        if self._dither and pause is None:
+        if last and self._dither:
             streams[SHIFT] = self._dither.shift(block.device)
+
+    def run(self, totals: Sequence[Tensor], pause: Pause | None) -> list[Any]:
+        """Runs a pass on each tile, given the totals of the measures so far.
+
+        Gives each tile's result. The last pass has no `pause`, and gives its output if it has one.
+        """
+        block, bucket, streams = self.block, self._bucket, self._streams
         if bucket and totals:
             totals = [bucket.per_entry(total) if total.ndim == 2 else total for total in totals]
-
         kernel = self._kernel(totals, pause) if self._compiles else None
-        for tile in block.tiles(kernel is not None):
-            slots, own = self._on(tile)
+        tiles, results = block.tiles(kernel is not None), []
+        for tile in tiles:
+            slots, own = (
+                (tile.slots, streams) if self._plain and len(tiles) == 1 else self._on(tile)
+            )
             if kernel is None or tile.size <= self._tiny:
-                self._calls.append(self._eager(self._pass(slots, own, totals), pause))
+                results.append(self._eagerly(self._pass(slots, own, totals), pause))
             else:
-                tensors = inductor.tensors_of(slots, own, totals)
-                self._calls.append(
-                    partial(kernel.run, self.coefficients.arguments(kernel), tensors)
-                )
-
-    def run(self, pause: Pause | None) -> list[Tensor]:
-        """Makes the calls. Gives each tile's result; or after the last pass, any output."""
-        results = [call() for call in self._calls]
-        streams, self._streams, self._calls = self._streams, {}, []
-        if pause is None and results and self.block.copied:
-            self.block.store(streams["param"] if self.block.weights else None, self.scalars)
+                state = tile.tensors if slots is tile.slots else flattened(slots)
+                numbers = self.coefficients.arguments(kernel)
+                results.append(kernel.run([numbers, *state, *own.values(), *totals]))
+        if pause is None:
+            if tiles and block.copied:
+                block.store(streams["param"] if block.weights else None, self.scalars)
+            results = [] if block.weights else [streams["out"]]
         if self._has_scalars:  # A bucket's have a value for each entry, too many to keep.
             self.scalars = {key: own for key, own in self.scalars.items() if key in self._shared}
-        if pause is not None:
-            return results
-        return [streams["out"]] if "out" in streams else []
+        streams.clear()
+        return results
 
     def _on(self, tile: Tile) -> tuple[Slots, dict[str, Tensor]]:
         """A tile's slots, and its part of each stream."""
@@ -219,16 +214,15 @@ class Launch:
         values = self.coefficients.values
         return Pass(group.fused, group.nodes, values, slots, streams, totals, dtype, narrow)
 
-    def _eager(self, run: Pass, pause: Pause | None) -> Callable[[], Any]:
+    def _eagerly(self, run: Pass, pause: Pause | None) -> Any:
         if pause is None:
-            return run.finish
+            return run.finish()
         if (bucket := self._bucket) is None or not isinstance(pause, Measure):
-            return run.measure
+            return run.measure()
         if pause.tensorwise:
-            return partial(run.measure, lengths=bucket.lengths)
-        if not bucket.has_gaps:
-            return run.measure
-        return partial(run.measure, present=_per_entry(bucket, bucket.present, torch.bool))
+            return run.measure(lengths=bucket.lengths)
+        present = _per_entry(bucket, bucket.present, torch.bool) if bucket.has_gaps else None
+        return run.measure(present=present)
 
     def _kernel(self, totals: Sequence[Tensor], pause: Pause | None) -> inductor.Kernel | None:
         """The kernel for this pass. A kernel can measure only its tile as a whole."""
@@ -263,17 +257,13 @@ class MixedLaunch(Launch):
         self._each = [own or first for own in each]
         self._compiles = False
 
-    def run(self, pause: Pause | None) -> list[Tensor]:
-        self._calls = [partial(_with_tensors_as_numbers, call) for call in self._calls]
-        return super().run(pause)
-
-    def _pass(self, slots: Slots, streams: dict[str, Tensor], totals: Sequence[Tensor]) -> Pass:
-        run = super()._pass(slots, streams, totals)
+    def _eagerly(self, run: Pass, pause: Pause | None) -> Any:
         run.coefficients = [
             {name: self._merged([own.values[index][name] for own in self._each]) for name in names}
             for index, names in enumerate(self.coefficients.values)
         ]
-        return run
+        with TensorsAsNumbers(None):
+            return super()._eagerly(run, pause)
 
     def _merged(self, values: Sequence[Any]) -> Any:
         if values.count(values[0]) == len(values):
@@ -282,11 +272,6 @@ class MixedLaunch(Launch):
             return tuple(map(self._merged, zip(*values, strict=True)))
         assert self._bucket is not None
         return _per_entry(self._bucket, values, self.block.dtype)
-
-
-def _with_tensors_as_numbers(call: Callable[[], Any]) -> Any:
-    with TensorsAsNumbers(None):
-        return call()
 
 
 def _per_entry(bucket: Bucket, values: Sequence[Any], dtype: torch.dtype) -> Tensor:

@@ -79,7 +79,7 @@ class FusedStage(Stage):
                 inputs[pause] = self.space.filled(nodes.called[pause](given).updates)
 
         # The last pass, which changes the state.
-        idle = list(map(Tensor.clone, plan.idle_state))
+        idle = plan.idle_state and list(map(Tensor.clone, plan.idle_state))
         results = self._run_pass(launches, inputs, loss, totals, None)
         if idle:
             copy_all(plan.idle_state, idle)
@@ -121,10 +121,10 @@ class FusedStage(Stage):
         weights = nodes.final and (pause is None or nodes.lands or "param" in self.reads)
         results: list[list[Tensor]] = []
         for count, launch in enumerate(launches, 1):
-            launch.load(inputs, loss, totals[count - 1], pause, weights)
+            launch.load(inputs, loss, pause is None, weights)
             if launch.block.copied or count == len(launches):
-                for loaded in launches[len(results) : count]:
-                    results.append(loaded.run(pause))
+                for index in range(len(results), count):
+                    results.append(launches[index].run(totals[index], pause))
         return results
 
     def _by_parameter(

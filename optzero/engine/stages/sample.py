@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ from optzero.engine.stages.subspace import Map, Subspace
 from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.params import Param
 from optzero.engine.state.store import Store
-from optzero.engine.torch_compat import copy_all, norms_of
+from optzero.engine.torch_compat import copy_all
 from optzero.nodes.norms.grafting import Graft
 
 
@@ -68,12 +68,11 @@ class Sampler(Stage):
 
         for sample in self._samples:
             runtime.store.reserve(sample, site.key("sizes"), full(0.0, (2,)))
-        self._alike = [
-            (members, runtime.store.pack([self._samples[i] for i in members], site.key("sizes")))
-            for members in grouped(
-                range(len(params)), lambda i: (params[i].dtype, params[i].device)
-            )
-        ]
+        self._alike = []
+        for members in grouped(range(len(params)), lambda i: (params[i].dtype, params[i].device)):
+            runs = grouped(members, lambda i: self._samples[i].shape)
+            own = [self._samples[index] for run in runs for index in run]
+            self._alike.append((runs, runtime.store.pack(own, site.key("sizes")).view(-1, 2)))
 
     def update(self, flow: Flow, direction: Tensors | None) -> None:
         """Finds this step's factors. `direction` is needed unless the sampler `predicts`."""
@@ -87,14 +86,23 @@ class Sampler(Stage):
         sampled = Flow(Subspace(flow.objective, view), inputs)
         if self._direction is not None:
             steps = self._direction(sampled).updates
-        outputs = space.filled(steps), space.filled(self._like(sampled).updates)
+        outputs = steps, self._like(sampled).updates
+        if not all(flow.active):
+            outputs = space.filled(outputs[0]), space.filled(outputs[1])
 
-        store, key = self.runtime.store, self._site.key("factor")
         node: Any = self._site.node
-        for members, sizes in self._alike:
-            norms = norms_of([output[i] for i in members for output in outputs])
-            factors = node.factors(norms.view(-1, 2), sizes.view(-1, 2))
-            copy_all([store.get(self.params[i], key) for i in members], factors.unbind())
+        for (runs, sizes), slots in zip(self._alike, self._factors, strict=True):
+            norms = [_norms([own[i] for i in run for own in outputs]) for run in runs]
+            copy_all(slots, node.factors(torch.cat(norms).view(-1, 2), sizes).unbind())
+
+    @cached_property
+    def _factors(self) -> list[list[Tensor]]:
+        """The slots that take the factors. They exist once the node's own stage has packed them."""
+        store, key = self.runtime.store, self._site.key("factor")
+        return [
+            [store.get(self.params[index], key) for run in runs for index in run]
+            for runs, _ in self._alike
+        ]
 
     def _take(self, *inputs: Tensors) -> list[Tensors]:
         """The samples of several inputs. Ranks exchange theirs for all of them at once."""
@@ -123,6 +131,13 @@ class Sampler(Stage):
         scratch = Store(defaultdict(dict), runtime.store.anchor, None, None)
         trial = self._bind_direction(replace(runtime, store=scratch), self._samples)
         return not any(stage.measures for stage in trial.descendants(Stage))
+
+
+def _norms(samples: list[Any]) -> Tensor:
+    """The norms of vectors of one length."""
+    shape = len(samples), len(samples[0])
+    norms: Tensor = torch.linalg.vector_norm(torch.cat(samples).view(shape), dim=1)
+    return norms
 
 
 def _record(param: Param, most: int, path: str) -> Param:
@@ -159,5 +174,6 @@ def _take(tensor: Tensor | None, entries: _Entries, param: Param) -> Tensor | No
     indices, places, length = entries
     if places is None and param.sharding and Grid.of(param.sharding):  # Its shards are no boxes.
         tensor = param.sharding.gather(tensor, param.whole_shape)
-    sample = (tensor.flatten() if indices is None else tensor.take(indices)).to(param.dtype)
+    sample = tensor.flatten() if indices is None else tensor.take(indices)
+    sample = sample if sample.dtype is param.dtype else sample.to(param.dtype)
     return sample if places is None else sample.new_zeros(length).index_copy_(0, places, sample)

@@ -96,6 +96,8 @@ class Hyperparameters:
         self.reshaped = False  # Whether a word has given a node other slots, as `momentum` can.
         self.rates: list[float] = []
         """Each group's `lr`, with its scale and its schedule."""
+        self.paused: set[int] = set()
+        """The groups at `lr` 0 that share a node with moving ones, and so must sit a step out."""
         self.adjusts = any(own.lr_scale != 1 or own.schedules for own in groups)
         """Whether any group has a scale or a schedule."""
         curves = [curve for own in groups for curve in own.schedules.values() if curve]
@@ -163,13 +165,15 @@ class Hyperparameters:
 
     def read(self, param_groups: Sequence[Mapping[str, Any]]) -> None:
         """Takes in `param_groups`. If they are invalid, raises before anything has moved."""
-        self.rates = [
-            _lr_of(group, index) * self._factors[index] * group.get(LR_FACTOR, 1.0)
-            for index, group in enumerate(param_groups)
-        ]
-        for site, groups in self._sharing_lr:
-            self.lr(site, groups)
-        if [[*map(group.get, _READ)] for group in param_groups] == self._words:
+        rates, words = [], []
+        for index, group in enumerate(param_groups):
+            rates.append(_lr_of(group, index) * self._factors[index] * group.get(LR_FACTOR, 1.0))
+            words.append([*map(group.get, _READ)])
+        self.rates = rates
+        if self._sharing_lr:
+            moving = [groups for site, groups in self._sharing_lr if self.lr(site, groups)]
+            self.paused = {group for groups in moving for group in groups if not self.rates[group]}
+        if words == self._words:
             return  # As nearly always, and found without converting anything.
         words = [[_plain(group.get(word)) for word in _READ] for group in param_groups]
         if words != self._words:
@@ -222,15 +226,6 @@ class Hyperparameters:
                 raise _disagreement(site, "lr")
             return max(rates, default=0.0)
         return self.rates[groups[0]]
-
-    def paused(self) -> set[int]:
-        """The groups at `lr` 0 that share a node with moving ones, and so must sit a step out."""
-        return {
-            group
-            for site, groups in self._sharing_lr
-            for group in groups
-            if not self.rates[group] and self.lr(site, groups)
-        }
 
     def _resolve(self, site: Site, groups: tuple[int, ...], words: list[list[Any]]) -> Node:
         nodes = []

@@ -64,8 +64,8 @@ class Store:
         self.vectors: dict[str, list[tuple[int, tuple[int, ...]]]] = {}
         """For each whole-vector node, by path: the id and shape of each of its parameters."""
         self._former_vectors = former.vectors if former else {}
-        self._tensors: list[Tensor] = []
-        self._seen: tuple[list[int], list[int]] | None = None
+        self._shards: list[Tensor] | None = None  # None while the state holds only plain tensors.
+        self._seen: list[int] | None = None
         self._held: list[object] = []
         for owner, entries in list(state.items()):
             if owner is not anchor:
@@ -252,23 +252,31 @@ class Store:
     def watch(self) -> None:
         """Remembers which tensors the state holds, for `changed`."""
         if self._seen is None:
-            self._held = list(self._entries())  # Kept alive, so that their ids stay theirs.
-            self._tensors = [local(item) for item in self._held if isinstance(item, Tensor)]
+            self._held = list(self._entries())  # Kept alive, so that their addresses stay theirs.
+            plain = all(type(item) is Tensor for item in self._held)
+            self._shards = (
+                None if plain else [local(t) for t in self._held if isinstance(t, Tensor)]
+            )
             self._seen = self._look()
 
     def unwatch(self) -> None:
         """Forgets them, before the engine itself replaces some."""
-        self._seen, self._held, self._tensors = None, [], []
+        self._seen, self._held, self._shards = None, [], None
 
     def changed(self) -> bool:
         """Whether somebody else has replaced, moved or removed a tensor since `watch`."""
-        return self._seen is not None and self._seen != self._look()
+        try:
+            return self._seen is not None and self._seen != self._look()
+        except (TypeError, RuntimeError):  # A new entry is no tensor, or one with no memory.
+            return True
 
-    def _entries(self) -> Iterator[object]:
+    def _entries(self) -> Iterator[Any]:
         return chain.from_iterable(map(dict.values, self.state.values()))
 
-    def _look(self) -> tuple[list[int], list[int]]:
-        return list(map(id, self._entries())), list(map(Tensor.data_ptr, self._tensors))
+    def _look(self) -> list[int]:
+        if self._shards is None:
+            return list(map(Tensor.data_ptr, self._entries()))
+        return [*map(id, self._entries()), *map(Tensor.data_ptr, self._shards)]
 
 
 def _misfit(found: object, shape: tuple[int, ...]) -> str:
