@@ -1,7 +1,6 @@
 """Turns a chain of nodes into a sequence of stages for some parameters."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import takewhile
 
 from optzero.core.constraints import acts, top_search
@@ -17,28 +16,27 @@ from optzero.core.kinds import (
     sees_all_parameters,
 )
 from optzero.core.node import Chain, Node, Trait, any_has, label, walk
-from optzero.core.space import Tensors
 from optzero.engine.constraints.stages import Deferred, Landing
 from optzero.engine.fused.nodes import fusable, is_short
 from optzero.engine.fused.stage import FusedStage
-from optzero.engine.lists import added
-from optzero.engine.sharded import bind_sharded, by_tensor
+from optzero.engine.monitor import Monitor
 from optzero.engine.stages.container import ContainerStage
 from optzero.engine.stages.owned import Owned
 from optzero.engine.stages.per_tensor import PerTensorStage
 from optzero.engine.stages.projection import ProjectionStage
-from optzero.engine.stages.stage import Runtime, Stage, runs_as
-from optzero.engine.stages.subsets import AsMatrices, is_rearranged
+from optzero.engine.stages.stage import InTurn, Runtime, Stage, runs_as
+from optzero.engine.stages.whole_tensors import by_tensor, on_whole_tensors
 from optzero.engine.stages.whole_vector import ConcatenatedStage, ReshapingStage, VectorStage
 from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.params import Param
 
 
-class BoundChain(Stage):
-    """The stage of a whole chain: it passes the flow through one child stage after another.
+class BoundChain(InTurn):
+    """The stage of a whole chain.
 
     `at` starts the paths of its nodes. A `final` chain ends by subtracting the update from the
-    parameters, and running the `Proximal` nodes of all its branches on the result.
+    parameters, and running the `Proximal` nodes of all its branches on the result. If those are
+    elementwise and stand last, that is fused into the last pass.
     """
 
     def __init__(
@@ -50,7 +48,7 @@ class BoundChain(Stage):
         in_solver: bool = False,
         final: bool = False,
     ) -> None:
-        super().__init__(runtime, params)
+        super().__init__(runtime, params, [])
         sites = [Site(node, f"{at}{i}", in_solver) for i, node in enumerate(chain)]
         proximal = [path for path, node in walk(chain) if isinstance(node, Proximal)]
         searched = top_search(chain) is not None
@@ -66,38 +64,23 @@ class BoundChain(Stage):
             if runtime.monitor or not runs or not runs_as(runs[-1][-1].node, Pointwise):
                 runs.append([])
             runs[-1] += tail
-        self._stages: list[tuple[list[Site], Stage]] = []
         for run in runs:
             last = subtracts and run is runs[-1]
             if last or runs_as(run[-1].node, Pointwise):
                 stage: Stage = FusedStage(runtime, params, run, last)
             elif _sees_each_tensor(run[-1].node):
-                stage = _bind_to_each_tensor(runtime, params, run)
+                stage = on_whole_tensors(runtime, params, run, _kind)
                 if isinstance(stage, Owned) and self.children:
                     stage.overwrites = isinstance(self.children[-1], FusedStage)
             else:
                 stage = self._bind(run[0], sites[sites.index(run[0]) + 1 :])
-            self._stages.append((run, stage))
+            if runtime.monitor and run and not in_solver:
+                stage = _Watched(runtime.monitor, run[0], stage)
             self.children.append(stage)
         if params and final and defers:
             places = list(self.descendants(Deferred))
             places = [p for p in places if not (searched and _is_penalty(p.site.node))]
-            self._stages.append(([], Landing(runtime, params, places)))
-
-    def __call__(self, flow: Flow) -> Flow:
-        monitor = self.runtime.monitor
-        for run, stage in self._stages:
-            if monitor and run and not run[0].in_solver:
-                flow = monitor.watch(run[0], self.params, stage, flow)
-            else:
-                flow = stage(flow)
-        return flow
-
-    def to_evaluation(self) -> Tensors:
-        return added((stage.to_evaluation() for _, stage in self._stages), len(self.params))
-
-    def leaves_absent_rows(self, param: Param, lazy: bool) -> bool:
-        return self._children_leave_absent_rows(param, lazy)
+            self.children.append(Landing(runtime, params, places))
 
     def _bind(self, site: Site, later: Sequence[Site]) -> Stage:
         """The stage for a node of any other kind. `later` are the nodes after it."""
@@ -122,41 +105,31 @@ def bind_proximal(runtime: Runtime, params: Sequence[Param], site: Site) -> Stag
     assert isinstance(site.node, Proximal)
     if site.node.elementwise:
         return FusedStage(runtime, params, [site], final=False)
-    return _bind_to_each_tensor(runtime, params, [site])
+    return on_whole_tensors(runtime, params, [site], _kind)
 
 
-class _InTurn(Stage):
-    """Passes the flow through the stages of some nodes that each see one whole tensor at a time."""
+def _kind(runtime: Runtime, params: Sequence[Param], site: Site) -> Stage:
+    """The stage of a node that is given whole tensors."""
+    if runs_as(site.node, Pointwise):
+        return FusedStage(runtime, params, [site], final=False)
+    kind = ProjectionStage if isinstance(site.node, Projection) else PerTensorStage
+    return kind(runtime, params, site)
 
-    def __init__(self, runtime: Runtime, params: Sequence[Param], sites: Sequence[Site]) -> None:
-        super().__init__(runtime, params)
-        self.children = [_bind_to_each_tensor(runtime, params, [site]) for site in sites]
+
+class _Watched(InTurn):
+    """Shows a monitor the output and the time of a node's stage."""
+
+    def __init__(self, monitor: Monitor, site: Site, stage: Stage) -> None:
+        super().__init__(stage.runtime, stage.params, [stage])
+        self._monitor, self._site = monitor, site
 
     def __call__(self, flow: Flow) -> Flow:
-        for stage in self.children:
-            flow = stage(flow)
-        return flow
-
-    def to_evaluation(self) -> Tensors:
-        return added((stage.to_evaluation() for stage in self.children), len(self.params))
+        return self._monitor.watch(self._site, self.params, self.children[0], flow)
 
 
 def _sees_each_tensor(node: Node) -> bool:
     shaped = runs_as(node, PerTensor) or isinstance(node, Projection)
     return shaped and not sees_all_parameters(node)
-
-
-def _bind_to_each_tensor(runtime: Runtime, params: Sequence[Param], sites: Sequence[Site]) -> Stage:
-    if any(param.sharding for param in params):
-        return bind_sharded(runtime, params, sites, partial(_InTurn, sites=sites))
-    (site,) = sites
-    if runs_as(site.node, Pointwise):
-        return FusedStage(runtime, params, sites, final=False)
-    kind = ProjectionStage if isinstance(site.node, Projection) else PerTensorStage
-    bind: Callable[[Sequence[Param]], Stage] = partial(kind, runtime, site=site)
-    if site.node.has(Trait.MATRICES) and any(map(is_rearranged, params)):
-        return AsMatrices(runtime, params, bind)
-    return bind(params)
 
 
 def _ride_along(runtime: Runtime, params: Sequence[Param], runs: list[list[Site]]) -> bool:
@@ -168,8 +141,7 @@ def _ride_along(runtime: Runtime, params: Sequence[Param], runs: list[list[Site]
         return False
     head, next_nodes = ([site.node for site in run] for run in runs[:2])
     reads = _sees_each_tensor(next_nodes[0]) and any_has(next_nodes, Trait.READS_GRADIENT)
-    bind = partial(_InTurn, sites=runs[0] + runs[1])
-    return reads and fusable(head) and by_tensor(runtime, params, bind) is not None
+    return reads and fusable(head) and bool(by_tensor(runtime, params, runs[0] + runs[1], _kind))
 
 
 def _is_penalty(node: Node) -> bool:

@@ -83,7 +83,7 @@ class Engine:
         compensated = blueprint.rounding == "compensated"
         exact = compensated and blueprint.state_dtype not in (torch.int8, *LOW_PRECISION)
         dither = None if exact else Dither(blueprint.seed)
-        store = Store(state, self._anchor(), former.store if former else None, dither)
+        store = Store(state, self._holder(), former.store if former else None, dither)
         self.store: Store = store
         self.runtime = Runtime(
             store,
@@ -155,7 +155,7 @@ class Engine:
     def stale(self) -> bool:
         """Whether a parameter or a state tensor has been moved, reshaped or replaced."""
         store = self.store
-        return self._layout != self._look() or store.changed() or store.anchor is not self._anchor()
+        return self._layout != self._look() or store.changed() or store.holder is not self._holder()
 
     def evaluate(
         self, closure: Callable[..., Any] | None, begun: Gradients | None = None
@@ -213,7 +213,7 @@ class Engine:
             runtime.monitor.begin(self.params, None if info.estimates else point.grads)
         try:
             for stage in self._owned:
-                stage.collect()
+                stage.gather_state()
             if info.constraints is None:
                 self._chain(Flow(point))
             else:
@@ -241,7 +241,7 @@ class Engine:
     def set_mode(self, training: bool) -> None:
         """Moves the parameters to their values for training, or to those for evaluation."""
         for stage in self._owned:
-            stage.collect()
+            stage.gather_state()
         self.store.watch()
         offsets = self._chain.to_evaluation()
         for index, offset in enumerate(offsets):
@@ -252,10 +252,10 @@ class Engine:
                 subtract(self._info.data[index], update, Rounding(error))
         self._tell_autograd([offset is not None for offset in offsets])
 
-    def spread(self, state: Saved) -> None:
+    def shard_state(self, state: Saved) -> None:
         """Shards the state that single ranks own, until the next step. All ranks must call this."""
         for stage in self._owned:
-            stage.spread(state)
+            stage.shard_state(state)
         self.store.watch()
 
     def resting(self) -> Flow:
@@ -269,7 +269,7 @@ class Engine:
             if (id(param.owner), ROUNDING) in self.store.reserved:
                 self.store.get(param, ROUNDING).zero_()
 
-    def _anchor(self) -> Tensor:
+    def _holder(self) -> Tensor:
         """The holder of shared state: a trainable parameter, as checkpointers drop the rest."""
         return next(filter(_trainable, self._leaves), (self._leaves or [_NO_PARAMETER])[0])
 

@@ -117,7 +117,7 @@ class Binding:
         """Puts the state into the form that checkpoints have."""
         engine = self.ready()
         with outside_autograd():
-            engine.spread(self.optimizer.state)
+            engine.shard_state(self.optimizer.state)
 
     def target(self) -> Target:
         """What saving and loading need to know of the optimizer."""
@@ -171,7 +171,7 @@ class Binding:
             return self.engine
         if self.engine:
             with outside_autograd():
-                self.engine.spread(self.optimizer.state)  # The next one may choose other owners.
+                self.engine.shard_state(self.optimizer.state)  # The next may choose other owners.
         self._follow_swaps(params)
         former = self.engine
         self.roster.follow(self.blueprint, params)

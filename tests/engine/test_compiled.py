@@ -144,8 +144,21 @@ def with_a_kernel_that_writes_and_fails(monkeypatch):
     monkeypatch.setattr("torch._inductor.compile", lambda *_: kernel)
 
 
+def with_a_kernel_that_is_slightly_wrong(monkeypatch):
+    def compiled(graph, *_):
+        return lambda numbers, first, *rest: graph(numbers, first.mul_(1.01), *rest)
+
+    monkeypatch.setattr("torch._inductor.compile", compiled)
+
+
 @pytest.mark.parametrize(
-    "damage", [without_a_private_name, without_a_tracer, with_a_kernel_that_writes_and_fails]
+    "damage",
+    [
+        without_a_private_name,
+        without_a_tracer,
+        with_a_kernel_that_writes_and_fails,
+        with_a_kernel_that_is_slightly_wrong,
+    ],
 )
 def test_any_failure_of_torch_falls_back_with_the_state_untouched(damage, monkeypatch):
     monkeypatch.setattr(inductor, "compiled", {})

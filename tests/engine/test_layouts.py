@@ -1,5 +1,6 @@
 """However tensors are launched, and whichever gradients are missing, the result is the same."""
 
+import gc
 import random
 import warnings
 
@@ -126,3 +127,58 @@ def test_in_place_a_step_is_one_launch_for_each_tensor_with_no_copy_and_no_read(
     torch.testing.assert_close(ours, theirs)
     assert len(launched) == len(ours)
     assert called <= {"view"}
+
+
+def test_a_long_chain_takes_its_steps_in_calls_that_grow_linearly(monkeypatch):
+    node, calls = optzero.nodes.ClipNorm, []
+    apply = node.apply
+    monkeypatch.setattr(node, "apply", lambda *args: calls.append(0) or apply(*args))
+
+    def counted(length):
+        param = torch.zeros(4, dtype=torch.float64, requires_grad=True)
+        param.grad = torch.tensor([3.0, 0, 0, 4]).double()
+        optimizer = optzero.build(
+            [param], chain=[node(2 - i / length) for i in range(length)], lr=1
+        )
+        calls.clear()
+        optimizer.step()
+        torch.testing.assert_close(param, -param.grad / 5 * (1 + 1 / length), rtol=1e-6, atol=0)
+        return len(calls)
+
+    assert counted(200) < 12 * counted(20)
+
+
+def test_a_step_follows_counts_and_weights_that_the_host_has_written():
+    def edited(make, key):
+        torch.manual_seed(0)
+        params = [torch.randn(3, requires_grad=True) for _ in range(4)]
+        optimizer = make(params)
+        for step in range(5):
+            for param in params:
+                param.grad = torch.randn(3)
+            optimizer.step()
+            if step == 1:
+                optimizer.state[params[2]][key].data.fill_(50)
+                params[1].data.mul_(3)
+        return params
+
+    ours = edited(built({"preset": "adamw"}), "0.Adam.step")
+    torch.testing.assert_close(ours, edited(torch.optim.AdamW, "step"))
+
+
+@pytest.mark.parametrize("config", [{"preset": "lamb"}, {"preset": "adamw_8bit"}], ids=str)
+def test_buckets_keep_nothing_for_each_entry_but_the_state(config, monkeypatch):
+    def live_bytes():
+        tensors = (thing for thing in gc.get_objects() if type(thing) is torch.Tensor)
+        storages = (own.untyped_storage() for own in tensors if own.layout is torch.strided)
+        return sum({own._cdata: own.nbytes() for own in storages}.values())
+
+    monkeypatch.setattr(blocks, "CPU", blocks.Sizes(2**12, 2**13, 2**13))
+    params = [torch.nn.Parameter(torch.ones(64, 64)) for _ in range(64)]
+    for param in params:
+        param.grad = torch.ones(64, 64)
+    optimizer = optzero.build(params, config)
+    gc.collect()
+    before = live_bytes()
+    optimizer.step()
+    assert live_bytes() - before < 64**3 / 2

@@ -23,14 +23,17 @@ class Gradients(Objective):
     """The parameters where they are, and their `.grad`. `ClosureObjective` adds the loss."""
 
     grads: Tensors = ()
-    returned: Any = None
-    """What `step` returns."""
 
     def __init__(self, info: ClosureInfo, read: bool = True) -> None:
         self._info, self.space = info, info.space
         self.grads = (
             self._usable(list(map(_grad, info.leaves))) if read else [None] * len(info.data)
         )
+
+    @property
+    def returned(self) -> Any:
+        """What `step` returns."""
+        return None
 
     @property
     def params(self) -> Sequence[Tensor]:

@@ -20,7 +20,7 @@ from optzero.engine.stages.per_tensor import is_pure
 from optzero.engine.stages.stage import Runtime, Stage
 from optzero.engine.stages.subsets import Subset
 from optzero.engine.state.hyperparameters import Site
-from optzero.engine.state.params import Param, joined
+from optzero.engine.state.params import Param
 
 Interval = tuple[Tensor, Tensor]
 """A lower and an upper bound in a parameter's dtype, each of a shape that broadcasts to its own."""
@@ -176,7 +176,7 @@ class Region:
         for stage in rule.containers:
             site = stage.site
             assert isinstance(site.node, Container)
-            taken = store.number(joined(stage.params, store.anchor), site.key("step"))
+            taken = store.number(store.joined(stage.params), site.key("step"))
             turn = site.node.current(taken + 1)
             place = "" if turn is None else f"{list(stage.branches)[turn]}."
             if not rule.site.path.startswith(f"{site.path}.{place}"):

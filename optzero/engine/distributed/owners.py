@@ -32,18 +32,19 @@ def cost(shape: tuple[int, ...]) -> int:
 def balanced(
     costs: Sequence[int], places: Sequence[Place], earlier: Counter[Place]
 ) -> dict[Place, list[int]]:
-    """Each rank's jobs, the dearest first. Each goes to the rank that has the least so far.
+    """The indices of each rank's tensors, the dearest first.
 
-    Ties go to the rank that has the least of `earlier` plans, to which this one is then added.
+    Each goes to the rank that has the least so far. Ties go to the rank that has the least of
+    `earlier` plans, to which this one is then added.
     """
     loads = sorted((0, earlier[place], place) for place in places)
-    jobs: dict[Place, list[int]] = {place: [] for place in places}
+    shares: dict[Place, list[int]] = {place: [] for place in places}
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
         load, before, place = loads[0]
         heapq.heapreplace(loads, (load + costs[index], before, place))
-        jobs[place].append(index)
+        shares[place].append(index)
         earlier[place] += costs[index]
-    return jobs
+    return shares
 
 
 class Meeting:

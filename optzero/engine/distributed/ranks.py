@@ -36,7 +36,7 @@ class Ranks:
         self._find = find
         self.divides = divides
         self.next_rank = 0
-        """The rank to which `divide` gives the next piece of work, so that small jobs spread."""
+        """The rank to which `divide` gives the next piece of work, so that all get some."""
 
     @cached_property
     def _peers(self) -> Peers:

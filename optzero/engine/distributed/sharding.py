@@ -1,6 +1,7 @@
 """Parameters that are DTensors, of which each rank holds a shard."""
 
 import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +77,26 @@ class Sharding:
                 op = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
                 dist.all_reduce(total, op, self.mesh.get_group(axis))
         return total.to(partial.device)
+
+
+def over_ranks(parts: Iterable[tuple[Sharding | None, Tensor]], largest: bool = False) -> Tensor:
+    """The sum, or the maximum, of values that were each found on one shard, over all shards.
+
+    It takes one collective for each layout, and copies on several ranks count once.
+    """
+    alike: dict[Sharding | None, list[Tensor]] = {}
+    for sharding, part in parts:
+        alike.setdefault(sharding, []).append(part)
+    totals = [(sharding, folded(own, largest)) for sharding, own in alike.items()]
+    return folded([own.reduce(total, largest) if own else total for own, total in totals], largest)
+
+
+def folded(parts: Sequence[Tensor], largest: bool) -> Tensor:
+    """The sum, or the maximum, of tensors of one shape, on the first one's device."""
+    if len(parts) == 1:
+        return parts[0]
+    stack = torch.stack([part.to(parts[0].device) for part in parts])
+    return stack.amax(0) if largest else stack.sum(0)
 
 
 def _with_own_storage(view: Tensor) -> Tensor:

@@ -93,7 +93,7 @@ class Block:
         self.dtype, self.device = params[0].dtype, params[0].device
         self.sizes = [param.size for param in params]
         self.size = sum(self.sizes)
-        self.whole_sizes = [math.prod(param.whole_shape) for param in params]
+        self.whole_sizes = [param.whole_size for param in params]
         self.coded = any(name.endswith(codes.SCALE) for own in state.slots for name in own)
         self.copied = False
         """Whether it runs on copies, which should be used before the next block's are made."""

@@ -1,6 +1,5 @@
 """Binds consecutive pointwise nodes to parameters: reserves their state, and finds their needs."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -31,7 +30,7 @@ from optzero.engine.stages.stage import Runtime, Stage, runs_as
 from optzero.engine.state import codes
 from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.numbers import coefficient_state, coefficients_of
-from optzero.engine.state.params import Param, joined
+from optzero.engine.state.params import Param
 from optzero.engine.state.store import Reserved, buffers
 
 LONGEST = 12
@@ -64,7 +63,6 @@ class FusedNodes:
         self, runtime: Runtime, params: Sequence[Param], sites: Sequence[Site], final: bool
     ) -> None:
         self.runtime, self.params, self.final = runtime, params, final
-        self.whole_sizes = [math.prod(param.whole_shape) for param in params]
         self.sites: list[Site] = []
         """Every node, operands included. `FusedNode.index` is the place here."""
         self.operands: dict[str, Stage] = {}
@@ -74,7 +72,7 @@ class FusedNodes:
         proximal = next((site for site in sites if isinstance(site.node, Proximal)), None)
         self.lands = final and proximal is not None
         self.fused = [self._fuse(site, final and site is proximal) for site in sites]
-        self._all = joined(params, runtime.store.anchor)
+        self._all = runtime.store.joined(params)
         for site in filter(lambda site: shares_a_slot(site.node), self.sites):
             self._couple(site)
         self.slots = [[self._reserve(site, param) for site in self.sites] for param in params]

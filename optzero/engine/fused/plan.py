@@ -45,7 +45,7 @@ class Plan:
 
 def make_plan(nodes: FusedNodes, groups: Sequence[Group], active: Sequence[bool]) -> Plan:
     numbers = [own for group in groups for own in group.numbers.values()]
-    plan = Plan(active, numbers, sum(compress(nodes.whole_sizes, active)))
+    plan = Plan(active, numbers, sum(own.whole_size for own in compress(nodes.params, active)))
     for group in groups:
         each = _coefficients(group, active)
         plan.coefficients += filter(None, dict.fromkeys(each))
@@ -139,7 +139,7 @@ def _is_coded(nodes: FusedNodes, index: int) -> bool:
 def _partition(nodes: FusedNodes, members: Sequence[int]) -> list[list[int]]:
     """The indices of the parameters in each block. Sizes count all shards, so that ranks agree."""
     params, limits = nodes.params, sizes_for(nodes.params[members[0]].device)
-    sizes, coded = nodes.whole_sizes, _is_coded(nodes, members[0])
+    sizes, coded = {i: params[i].whole_size for i in members}, _is_coded(nodes, members[0])
 
     def fits(index: int) -> bool:
         whole_blocks = not (coded and sizes[index] % codes.BLOCK)

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from optzero.core.state import Measure
-from optzero.engine.distributed import Sharding
+from optzero.engine.distributed.sharding import Sharding, folded, over_ranks
 from optzero.engine.fused.blocks import Block, Bucket, Scalars
-from optzero.engine.lists import grouped
 from optzero.engine.torch_compat import copy_all
 
 
@@ -30,26 +29,17 @@ def combine(
     partials = [own or [_nothing(measure, block)] for own, block in pairs]
     largest, mean = measure.kind == "max", measure.kind == "mean"
 
-    def fold(parts: Sequence[Tensor], sharding: Sharding | None) -> Tensor:
-        total = parts[0]
-        if len(parts) > 1:
-            stack = torch.stack([part.to(total.device) for part in parts])
-            total = stack.amax(0) if largest else stack.sum(0)
-        return sharding.reduce(total, largest) if sharding else total
-
     if measure.tensorwise:
-        totals = [fold(own, None) for own in partials]
+        totals = [folded(own, largest) for own in partials]
         for sharding, alike in _by_sharding(blocks):
             reduced = _reduce_all(sharding, [totals[index] for index in alike], largest)
             for index, total in zip(alike, reduced, strict=True):
                 totals[index] = total
         return list(map(_mean, totals, blocks)) if mean else totals
 
-    by_sharding = [
-        fold([part for i in alike for part in partials[i]], blocks[alike[0]].params[0].sharding)
-        for alike in grouped(range(len(blocks)), lambda i: blocks[i].params[0].sharding)
-    ]
-    total = fold(by_sharding, None)
+    layouts = (block.params[0].sharding for block in blocks)
+    parts = ((layout, part) for layout, own in zip(layouts, partials, strict=True) for part in own)
+    total = over_ranks(parts, largest)
     if mean:
         total = total / entries
     return [total.to(block.device, block.dtype) for block in blocks]

@@ -135,8 +135,8 @@ def pin_scalars(traced: fx.GraphModule) -> None:
             users = list(node.users)
             with traced.graph.inserting_before(node.next):
                 # `as_strided` needs real memory, so Inductor has to store the value.
-                spread = traced.graph.call_function(_aten.as_strided.default, (node, [2], [0]))
-                pinned = traced.graph.call_function(_aten.select.int, (spread, 0, 0))
+                repeated = traced.graph.call_function(_aten.as_strided.default, (node, [2], [0]))
+                pinned = traced.graph.call_function(_aten.select.int, (repeated, 0, 0))
             for user in users:
                 user.replace_input_with(node, pinned)
     traced.recompile()

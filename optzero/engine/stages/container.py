@@ -13,12 +13,13 @@ from optzero.core.kinds import Container
 from optzero.core.node import Chain, Child, Trait, label, map_children
 from optzero.core.space import Tensors
 from optzero.core.state import ContainerState
+from optzero.engine.distributed.sharding import over_ranks
 from optzero.engine.lists import added, grouped
 from optzero.engine.stages.stage import NodeStage, Runtime, Stage
 from optzero.engine.stages.subsets import Subset
 from optzero.engine.state.codes import SCALE
 from optzero.engine.state.hyperparameters import Site
-from optzero.engine.state.params import SHARED, Param, joined
+from optzero.engine.state.params import SHARED, Param
 from optzero.engine.state.store import STEP
 
 
@@ -33,7 +34,7 @@ class ContainerStage(NodeStage):
                     f"{label(site.node)} must see whole rows, and those of {param.name} are cut "
                     "among the ranks. Shard it along its first axis, or route it apart with Split."
                 )
-        self._shared = joined(params, runtime.store.anchor)
+        self._shared = runtime.store.joined(params)
         # A pointwise node that runs here does not route: a bare container answers for it.
         self._router = site.node if isinstance(site.node, Container) else Container()
         self.branches: dict[str, Stage] = {}
@@ -81,7 +82,7 @@ class ContainerStage(NodeStage):
     def leaves_absent_rows(self, param: Param, lazy: bool) -> bool:
         by_rows = self.site.node.has(Trait.ROWS)
         passes = by_rows or self._router.divides_parameters()
-        return passes and self._children_leave_absent_rows(param, lazy or by_rows)
+        return passes and self.children_leave_absent_rows(param, lazy or by_rows)
 
     def _bind(self, place: str, marker: Child, chain: Chain) -> Stage:
         node = self._router
@@ -121,15 +122,11 @@ class ContainerStage(NodeStage):
     def _dot(self, first: Tensors, second: Tensors) -> float:
         """The inner product of two lists of tensors, over all shards."""
         products = [
-            (param, (a.to(param.dtype) * b).sum())
+            (param.sharding, (a.to(param.dtype) * b).sum())
             for param, a, b in zip(self.params, first, second, strict=True)
             if a is not None and b is not None
         ]
-        total = 0.0
-        for alike in grouped(products, lambda pair: (pair[0].device, pair[0].sharding)):
-            part, sharding = torch.stack([sums for _, sums in alike]).sum(), alike[0][0].sharding
-            total += float(sharding.reduce(part) if sharding else part)
-        return total
+        return float(over_ranks(products)) if products else 0.0
 
     def _finite(self, tensors: Tensors) -> bool:
         finite = True

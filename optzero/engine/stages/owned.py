@@ -1,6 +1,5 @@
 """Runs nodes that need whole tensors on sharded parameters, each on the one rank that owns it."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,8 +19,8 @@ from optzero.engine.lists import chunked, grouped
 from optzero.engine.stages.stage import Runtime, Stage
 from optzero.engine.stages.subsets import AsMatrices, Subset, is_rearranged, whole
 from optzero.engine.state.hyperparameters import Site
+from optzero.engine.state.owned import Entry, OwnersStore, ShardingStore, gather, shard
 from optzero.engine.state.params import Param
-from optzero.engine.state.spread import Entry, OwnersStore, SpreadingStore, collect, spread
 from optzero.engine.state.store import Saved
 
 Bind = Callable[[Runtime, Sequence[Param]], Stage]
@@ -65,7 +64,7 @@ class Owned(Stage):
         self._reads_loss = any(node.has(Trait.LOSS) for node in nodes)
         self._by_matrix = all(site.node.has(Trait.MATRICES) for site in sites)
         self._asked: set[int] = set()
-        self._collected = False
+        self._gathered = False
         self._buckets: list[_Bucket] = []
         self._experts: dict[int, int] = {}  # For each local stack, the index of its first expert.
         self._entries: list[tuple[Grid, list[Entry]]] = []
@@ -100,9 +99,9 @@ class Owned(Stage):
     def _exchange(
         self, bucket: _Bucket, moving: list[int], flow: Flow, outputs: list[Tensor | None]
     ) -> None:
-        for index, shard in self._back(bucket, moving, self._run(bucket, moving, flow)):
+        for index, part in self._back(bucket, moving, self._run(bucket, moving, flow)):
             given = flow.updates[index] if self.overwrites else None
-            outputs[index] = shard if given is None else given.copy_(shard)
+            outputs[index] = part if given is None else given.copy_(part)
 
     def to_evaluation(self) -> Tensors:
         offsets: list[Tensor | None] = [None] * len(self.params)
@@ -114,19 +113,19 @@ class Owned(Stage):
         for bucket in self._buckets:
             found = bucket.stage.space.filled(bucket.stage.to_evaluation()) if bucket.stage else []
             wholes = dict(zip(bucket.mine, found, strict=True))
-            for index, shard in self._back(bucket, list(bucket.parcels), wholes):
-                offsets[index] = shard
+            for index, part in self._back(bucket, list(bucket.parcels), wholes):
+                offsets[index] = part
         return offsets
 
-    def collect(self) -> None:
-        """Brings the state to its owners, if it is spread. All ranks must call this."""
-        if self._collected:
+    def gather_state(self) -> None:
+        """Brings the state to its owners, if it is sharded. All ranks must call this."""
+        if self._gathered:
             return
         store, params = self.runtime.store, self.params
         store.unwatch()
         for grid, entries in self._entries:
-            collect(store.state, grid, entries)
-        self._collected = True
+            gather(store.state, grid, entries)
+        self._gathered = True
         runtime = replace(self._inner, store=OwnersStore(store))
         for bucket in self._buckets:
             if bucket.mine:
@@ -137,15 +136,15 @@ class Owned(Stage):
             stage = AsMatrices(runtime, stacks, partial(self._bind, runtime), firsts)
             self._stacks = [Subset(params, stage, members)]
 
-    def spread(self, state: Saved) -> None:
-        """Shards the state over the ranks, if it is collected. All ranks must call this."""
-        if self._collected:
+    def shard_state(self, state: Saved) -> None:
+        """Shards the state over the ranks, if its owners have it. All ranks must call this."""
+        if self._gathered:
             self.runtime.store.unwatch()
-            self._collected, self._stacks = False, []
+            self._gathered, self._stacks = False, []
             for bucket in self._buckets:
                 bucket.stage = None
             for grid, entries in self._entries:
-                spread(state, grid, entries)
+                shard(state, grid, entries)
 
     def _plan(self, grid: Grid, members: list[int]) -> None:
         """Chooses owners and buckets for the parameters on one grid, and reserves their state."""
@@ -167,28 +166,26 @@ class Owned(Stage):
             else:
                 boxes[index] = own
 
-        def size(index: int) -> int:
-            return math.prod(params[index].whole_shape)
-
         travelling = list(boxes)
         costs = [_cost(params[index]) for index in travelling]
-        jobs = balanced(costs, grid.places, self.runtime.work_given)
+        shares = balanced(costs, grid.places, self.runtime.work_given)
+        limit = bucket_size(first.device)
         loads = [
-            chunked([travelling[job] for job in own], size, bucket_size(first.device))
-            for own in jobs.values()
+            chunked([travelling[at] for at in own], lambda i: params[i].whole_size, limit)
+            for own in shares.values()
         ]
         like = torch.empty(0, dtype=first.dtype, device=first.device)
         for turn in zip_longest(*loads, fillvalue=[]):
             parcels = {
                 index: Parcel(params[index].whole_shape, boxes[index], place)
-                for place, own in zip(jobs, turn, strict=True)
+                for place, own in zip(shares, turn, strict=True)
                 for index in own
             }
             mine = [index for index, parcel in parcels.items() if parcel.owner == here]
             self._buckets.append(_Bucket(grid, like, parcels, mine))
             for index, parcel in parcels.items():
                 owners[params[index].owner] = partial(_fixed, parcel.owner)
-        store = SpreadingStore(self.runtime.store, grid, lambda param, key: owners[param](key))
+        store = ShardingStore(self.runtime.store, grid, lambda param, key: owners[param](key))
         self._bind(replace(self._inner, store=store), [whole(params[i]) for i in members])
         self._entries.append((grid, list(store.entries.values())))
 

@@ -1,6 +1,5 @@
 """The stage for a node that sees one tensor at a time, with its shape."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -155,20 +154,18 @@ class PerTensorStage(NodeStage):
             counts = tuple(self._numbers_of(index).values())
             return param.groups, param.shape, param.dtype, param.device, counts
 
-        def size(index: int) -> int:
-            return math.prod(self.params[index].whole_shape)
-
         self._stacks = []
         for index, was_active in enumerate(self._active):
             if was_active and not active[index]:
                 self._stack([index])  # So that it keeps no old stack alive.
-        members = [index for index, is_active in enumerate(active) if is_active and size(index)]
+        sizes = [param.whole_size for param in self.params]
+        members = [index for index, is_active in enumerate(active) if is_active and sizes[index]]
         for alike in grouped(members, likeness):
             device = self.params[alike[0]].device.type
             limit = _STACK_ELEMENTS.get(device, _ACCELERATOR_STACK_ELEMENTS)
             if self.runtime.replicas.divides:
                 limit = _ACCELERATOR_STACK_ELEMENTS  # Ranks divide a stack among themselves.
-            chunks = chunked(alike, size, limit if self._stacking else 0)
+            chunks = chunked(alike, sizes.__getitem__, limit if self._stacking else 0)
             self._stacks += map(self._stack, chunks)
         self._active = active
 

@@ -26,14 +26,14 @@ from optzero.engine.state.store import Reserved
 class _Unit:
     """Parameters that are projected together: all of them, or one.
 
-    `sources` picks them from the stage's parameters, and `images` picks their projections from the
+    `sources` picks them from the stage's parameters, and `targets` picks their projections from the
     inner chain's.
     """
 
     subject: Param  # The parameter, or all of them as one vector, that holds the slots.
     space: Space
     sources: slice
-    images: slice
+    targets: slice
     slots: dict[str, Tensor]
     numbers: Numbers
 
@@ -45,14 +45,14 @@ class ProjectionStage(NodeStage):
         super().__init__(runtime, params, site)
         assert isinstance(site.node, Projection)
         self.node = site.node
-        self._images: list[Param] = []
+        self._projected: list[Param] = []
         if self.node.joint:
             self._units = [self._unit(self.as_vector(), slice(0, len(params)))]
         else:
             self._units = [self._unit(param, slice(i, i + 1)) for i, param in enumerate(params)]
         marker = child_fields(type(self.node))["modules"]
         with runtime.store.noting() as inner_slots:
-            self._chain = self.bind_child("modules", marker, self.node.modules, self._images)
+            self._chain = self.bind_child("modules", marker, self.node.modules, self._projected)
         self._turns = type(self.node).turn_basis is not Projection.turn_basis
         self._carried = self._slots_to_carry(inner_slots) if self._turns else {}
         self._shows_grads = self.node.project_grad or self.node.project_params
@@ -65,9 +65,9 @@ class ProjectionStage(NodeStage):
             return flow
         opened = [(unit, *self._open(unit, flow)) for unit in running]
         states = [(u, state) for u, state, _ in opened if self._node_for(u).has_basis(state)]
-        inside = [False] * len(self._images)
+        inside = [False] * len(self._projected)
         for unit, state in states:
-            inside[unit.images] = [True] * (unit.images.stop - unit.images.start)
+            inside[unit.targets] = [True] * (unit.targets.stop - unit.targets.start)
             if type(node).observe is not Projection.observe:
                 own = self._node_for(unit)
                 asked(own, unit.subject, own.observe, state.updates, state)
@@ -99,23 +99,23 @@ class ProjectionStage(NodeStage):
         return self.runtime.hyperparameters.node(self.site, unit.subject.groups)
 
     def _unit(self, subject: Param, sources: slice) -> _Unit:
-        members, site, start = self.params[sources], self.site, len(self._images)
+        members, site, start = self.params[sources], self.site, len(self._projected)
         node: Any = self.runtime.hyperparameters.node(site, subject.groups)
         for param in members:
             self.check_shape(node, param)
         for index, shape in enumerate(
             asked(node, subject, node.shapes, [p.shape for p in members])
         ):
-            self._images.append(subject.image(tuple(shape), f"{site.path}.{index}/"))
+            self._projected.append(subject.derived(tuple(shape), f"{site.path}.{index}/"))
         declared = self.runtime.reserve(site, subject)
         slots = {
             name: self.runtime.store.get(subject, site.key(name))
             for name, slot in declared.items()
             if not slot.host
         }
-        images = slice(start, len(self._images))
+        targets = slice(start, len(self._projected))
         numbers = self.runtime.numbers(site, [subject], declared)
-        return _Unit(subject, Space(members), sources, images, slots, numbers)
+        return _Unit(subject, Space(members), sources, targets, slots, numbers)
 
     def _open(self, unit: _Unit, flow: Flow | None) -> tuple[ProjectionState, Callable[[], None]]:
         """The node's state for one unit, and the function that saves it afterwards."""
@@ -133,7 +133,7 @@ class ProjectionStage(NodeStage):
 
         def carried(on_turn: str) -> list[Tensor]:
             own = self._carried.get(
-                (id(unit.subject.owner), self._images[unit.images][0].prefix), []
+                (id(unit.subject.owner), self._projected[unit.targets][0].prefix), []
             )
             opened = [self.runtime.store.opened(r) for r in own if r.slot.on_turn == on_turn]
             stores.extend(store for _, store in opened)
@@ -160,20 +160,20 @@ class ProjectionStage(NodeStage):
         ]
 
     def _down(self, states: Sequence[tuple[_Unit, ProjectionState]], tensors: Tensors) -> Tensors:
-        images: list[Tensor | None] = [None] * len(self._images)
+        projected: list[Tensor | None] = [None] * len(self._projected)
         for unit, state in states:
             node, given = self._node_for(unit), self._take(unit, tensors)
             found = asked(node, unit.subject, node.down, given, state)
-            _check_shapes(node, "down", unit.subject, found, self._images[unit.images])
-            images[unit.images] = found
-        return images
+            _check_shapes(node, "down", unit.subject, found, self._projected[unit.targets])
+            projected[unit.targets] = found
+        return projected
 
-    def _up(self, states: Sequence[tuple[_Unit, ProjectionState]], images: Tensors) -> Tensors:
+    def _up(self, states: Sequence[tuple[_Unit, ProjectionState]], projected: Tensors) -> Tensors:
         tensors: list[Tensor | None] = [None] * len(self.params)
         for unit, state in states:
-            own = images[unit.images]
-            if any(image is not None for image in own):
-                node, given = self._node_for(unit), Space(self._images[unit.images]).filled(own)
+            own = projected[unit.targets]
+            if any(one is not None for one in own):
+                node, given = self._node_for(unit), Space(self._projected[unit.targets]).filled(own)
                 lifted = asked(node, unit.subject, node.up, given, state)
                 _check_shapes(node, "up", unit.subject, lifted, self.params[unit.sources])
                 pairs = zip(lifted, unit.space.members, strict=True)
@@ -181,9 +181,9 @@ class ProjectionStage(NodeStage):
         return tensors
 
     def _slots_to_carry(self, inner: Sequence[Reserved]) -> dict[tuple[int, str], list[Reserved]]:
-        """The chain's slots that depend on the basis, by the owner and prefix of their image."""
+        """The chain's slots that depend on the basis, by the owner and prefix of their tensor."""
         found: dict[tuple[int, str], list[Reserved]] = {
-            (id(image.owner), image.prefix): [] for image in self._images
+            (id(one.owner), one.prefix): [] for one in self._projected
         }
         for reserved in inner:
             param, key, slot = reserved

@@ -1,7 +1,6 @@
 """Finds the factors of a `Graft` with `like`, from a fixed sample of each tensor's entries."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -22,7 +21,6 @@ from optzero.engine.stages.stage import Runtime, Stage, runs_as
 from optzero.engine.stages.subspace import Map, Subspace
 from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.params import Param
-from optzero.engine.state.store import Store
 from optzero.engine.torch_compat import copy_all
 from optzero.nodes.norms.grafting import Graft
 
@@ -128,7 +126,7 @@ class Sampler(Stage):
         if not all(runs_as(inner, Pointwise) for _, inner in walk(node.direction)):
             return False
         # Only a bound stage knows whether its nodes take norms. This one's state is thrown away.
-        scratch = Store(defaultdict(dict), runtime.store.anchor, None, None)
+        scratch = runtime.store.scratch()
         trial = self._bind_direction(replace(runtime, store=scratch), self._samples)
         return not any(stage.measures for stage in trial.descendants(Stage))
 
@@ -142,7 +140,7 @@ def _norms(samples: list[Any]) -> Tensor:
 
 def _record(param: Param, most: int, path: str) -> Param:
     """The record of a parameter's sample, whose state is whole and in full precision."""
-    sample = param.image((min(most, math.prod(param.whole_shape)),), f"{path}.0/")
+    sample = param.derived((min(most, param.whole_size),), f"{path}.0/")
     return replace(sample, sharding=None, eight_bit=False, state_dtype=param.dtype)
 
 

@@ -18,11 +18,12 @@ from optzero.core.slots import Slot
 from optzero.core.space import Space, Tensors
 from optzero.core.state import Measure
 from optzero.engine.distributed import Ranks
+from optzero.engine.lists import added
 from optzero.engine.monitor import Monitor
 from optzero.engine.run_info import RunInfo
 from optzero.engine.state.hyperparameters import Hyperparameters, Site
 from optzero.engine.state.numbers import Numbers
-from optzero.engine.state.params import Param, joined
+from optzero.engine.state.params import Param
 from optzero.engine.state.store import STEP, Store, buffers
 
 T = TypeVar("T")
@@ -128,9 +129,28 @@ class Stage:
         """
         return False
 
-    def _children_leave_absent_rows(self, param: Param, lazy: bool) -> bool:
+    def children_leave_absent_rows(self, param: Param, lazy: bool) -> bool:
         reached = (child for child in self.children if param in child.params)
         return all(child.leaves_absent_rows(param, lazy) for child in reached)
+
+
+class InTurn(Stage):
+    """Passes the flow through one child stage after another."""
+
+    def __init__(self, runtime: Runtime, params: Sequence[Param], stages: list[Stage]) -> None:
+        super().__init__(runtime, params)
+        self.children = stages
+
+    def __call__(self, flow: Flow) -> Flow:
+        for stage in self.children:
+            flow = stage(flow)
+        return flow
+
+    def to_evaluation(self) -> Tensors:
+        return added((stage.to_evaluation() for stage in self.children), len(self.params))
+
+    def leaves_absent_rows(self, param: Param, lazy: bool) -> bool:
+        return self.children_leave_absent_rows(param, lazy)
 
 
 class NodeStage(Stage):
@@ -165,7 +185,7 @@ class NodeStage(Stage):
         """The parameters as one vector. If they are not the ones they were, the node restarts."""
         store = self.runtime.store
         store.track_vector(self.site.path, label(self.site.node), self.params)
-        return joined(self.params, store.anchor)
+        return store.joined(self.params)
 
     def common_inputs(self, node: Node, param: Param, step: int) -> dict[str, Callable[[], Any]]:
         """The inputs that a node of any kind may ask for, each as a function that computes it."""

@@ -15,7 +15,7 @@ from optzero.engine.stages.subspace import Map, Subspace
 from optzero.engine.state.params import Param
 
 
-class _ViewStage(Stage):
+class ViewStage(Stage):
     """Maps each input with `_down`, runs its one child, and maps the result back with `_up`."""
 
     @property
@@ -44,7 +44,7 @@ class _ViewStage(Stage):
         raise NotImplementedError
 
 
-class Subset(_ViewStage):
+class Subset(ViewStage):
     """Runs a stage on some of the parameters. The others have no update in its result."""
 
     def __init__(self, params: Sequence[Param], stage: Stage, members: list[int]) -> None:
@@ -53,7 +53,7 @@ class Subset(_ViewStage):
         self._members = members
 
     def leaves_absent_rows(self, param: Param, lazy: bool) -> bool:
-        return self._children_leave_absent_rows(param, lazy)
+        return self.children_leave_absent_rows(param, lazy)
 
     def _per_member(self, items: Sequence[Any]) -> Sequence[Any]:
         return [items[index] for index in self._members]
@@ -68,35 +68,13 @@ def whole(param: Param) -> Param:
     return replace(param, shape=param.whole_shape, sharding=None)
 
 
-class Gathered(_ViewStage):
-    """Runs a stage on the whole of sharded parameters. Its state is whole on every rank."""
-
-    def __init__(
-        self, runtime: Runtime, params: Sequence[Param], bind: Callable[[Sequence[Param]], Stage]
-    ) -> None:
-        super().__init__(runtime, params)
-        self.children = [bind(list(map(whole, params)))]
-
-    def _down(self, tensors: Tensors) -> Tensors:
-        return [
-            p.sharding.gather(part, p.whole_shape) if p.sharding and part is not None else part
-            for p, part in zip(self.params, tensors, strict=True)
-        ]
-
-    def _up(self, tensors: Tensors) -> Tensors:
-        return [
-            p.sharding.part_of(full) if p.sharding and full is not None else full
-            for p, full in zip(self.params, tensors, strict=True)
-        ]
-
-
 def is_rearranged(param: Param) -> bool:
     """Whether a weight is stored otherwise than as one matrix of outputs by inputs."""
     info = param.info
     return (info.stacked or info.transposed) and len(param.shape) == 2 + info.stacked
 
 
-class AsMatrices(_ViewStage):
+class AsMatrices(ViewStage):
     """Runs a stage on weights as matrices of outputs by inputs, however they are stored.
 
     Each matrix of a stack is a parameter of its own there, whose keys start with its index. If
@@ -120,7 +98,7 @@ class AsMatrices(_ViewStage):
             return [param]
         shape = param.shape[-2:][:: -1 if param.info.transposed else 1]
         prefixes = [f"{first + i}/" for i in range(param.shape[0])] if param.info.stacked else [""]
-        return [param.image(shape, prefix) for prefix in prefixes]
+        return [param.derived(shape, prefix) for prefix in prefixes]
 
     def _per_member(self, items: Sequence[Any]) -> Sequence[Any]:
         return [item for item, own in zip(items, self._matrices, strict=True) for _ in own]

@@ -1,11 +1,13 @@
 """The stages for nodes that see all parameters as one vector."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from optzero.core.flow import Flow
@@ -13,9 +15,9 @@ from optzero.core.kinds import PerTensor
 from optzero.core.node import Chain, Child, Role, Trait, child_fields, label, map_children
 from optzero.core.slots import Slot
 from optzero.core.space import masked
-from optzero.core.state import PerTensorState, State, WholeVectorState, reduce_whole
-from optzero.engine.lists import each_operand
-from optzero.engine.stages.shards import over_shards
+from optzero.core.state import PerTensorState, Reduction, State, WholeVectorState, reduce_whole
+from optzero.engine.distributed.sharding import over_ranks
+from optzero.engine.lists import each_operand, grouped
 from optzero.engine.stages.solver import Solver
 from optzero.engine.stages.stage import NodeStage, Runtime
 from optzero.engine.state.hyperparameters import Site
@@ -114,10 +116,23 @@ class VectorStage(NodeStage):
         }
         if node.has(Trait.LOSS):
             lazy["loss"] = lambda: objective.loss.to(self.space.device, self.space.dtype)
-        reduce = partial(over_shards, self.params) if self._sharded else reduce_whole
+        reduce = self._over_shards if self._sharded else reduce_whole
         yield node, self._state_type(values, self._names, lazy, reduce)
         store_slots()
         self._numbers.commit(values)
+
+    def _over_shards(self, kind: Reduction, vectors: Sequence[Tensor], _: bool) -> list[Tensor]:
+        """The measures of vectors of which each rank has a part."""
+        largest = kind == "max"
+        fold = torch.amax if largest else torch.sum
+        pieces = [vector.split_with_sizes(self.space.sizes) for vector in vectors]
+        neutral = vectors[0].new_full((1,), -math.inf if largest else 0)  # A shard may be empty.
+        parts = []
+        for alike in grouped(range(len(self.params)), lambda index: self.params[index].sharding):
+            own = [fold(torch.cat([neutral, *(each[i] for i in alike)]), 0) for each in pieces]
+            parts.append((self.params[alike[0]].sharding, torch.stack(own)))
+        total, entries = over_ranks(parts, largest), sum(own.whole_size for own in self.params)
+        return list(total / entries if kind == "mean" else total)
 
     def _keep(self, param: Param, key: str, slot: Slot) -> None:
         """A vector of shards is kept as one tensor for each parameter, which can be resharded."""
@@ -130,7 +145,7 @@ class VectorStage(NodeStage):
         else:
             store.divide_vector(self.params, key)
             for own in self.params:
-                if SHARED + self.site.key("step") not in store.state[store.anchor]:
+                if SHARED + self.site.key("step") not in store.state[store.holder]:
                     store.state[own.owner].pop(key, None)  # The node has restarted.
                 store.reserve(own, key, replace(slot, dtype=param.dtype_of(slot)))
 
@@ -138,7 +153,7 @@ class VectorStage(NodeStage):
         if marker.role is not Role.SOLVER:
             return self.bind_child(place, marker, chain, self.params)
         prefix = f"{self.site.path}.{place}/"
-        unknown = self.vector.image(self.vector.shape, prefix)
+        unknown = self.vector.derived(self.vector.shape, prefix)
         stage = self.bind_child(place, marker, chain, [unknown])
         return Solver(stage, unknown.prefix, f"{self.vector.prefix}{self.site.path}.{place}.")
 

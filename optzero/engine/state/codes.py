@@ -102,7 +102,7 @@ def scale_record(param: Param) -> Param:
             return of[0], math.prod(of[1:]) // BLOCK
         return (math.ceil(math.prod(of) / BLOCK),)
 
-    return replace(param.image(shape(param.whole_shape), ""), shape=shape(param.shape))
+    return replace(param.derived(shape(param.whole_shape), ""), shape=shape(param.shape))
 
 
 def as_slots(param: Param, slot: Slot) -> tuple[Slot, Slot]:

@@ -1,7 +1,6 @@
 """The engine's record of a parameter: a real one, or one that exists inside a projection."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -74,6 +73,10 @@ class Param:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @cached_property
+    def whole_size(self) -> int:
+        return math.prod(self.whole_shape)
+
     @property
     def holds_whole_rows(self) -> bool:
         """Whether only its first axis is divided among ranks, if any is."""
@@ -95,8 +98,11 @@ class Param:
         like_weights = self.eight_bit and slot.holds_position and self.owner.dtype.itemsize > 2
         return self.dtype if like_weights else self.state_dtype
 
-    def image(self, shape: tuple[int, ...], prefix: str) -> "Param":
-        """The record of a projection of this tensor. `prefix` sets its keys apart."""
+    def derived(self, shape: tuple[int, ...], prefix: str) -> "Param":
+        """The record of a tensor made from this one, such as a projection.
+
+        Its state is kept under the same parameter, and `prefix` sets its keys apart.
+        """
         stand_in = torch.empty(shape, dtype=self.dtype, device="meta")
         info = replace(self.info, tensor=stand_in, stacked=False, transposed=False)
         return replace(self, info=info, shape=shape, prefix=self.prefix + prefix)
@@ -105,21 +111,3 @@ class Param:
 def real_shape(tensor: Tensor) -> tuple[int, ...]:
     """A complex parameter is updated as a real one with a last axis of 2, as in torch.optim."""
     return (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
-
-
-def joined(params: Sequence[Param], anchor: Tensor) -> Param:
-    """The record of `params` as one vector, whose state is kept under `anchor`."""
-    widest = max(params, key=lambda param: param.dtype.itemsize)
-    shape = (sum(param.size for param in params),)
-    return Param(
-        info=ParamInfo(torch.empty(shape, dtype=widest.dtype, device="meta"), "vector"),
-        name="all parameters",
-        index=params[0].index,
-        shape=shape,
-        dtype=widest.dtype,
-        state_dtype=widest.state_dtype,
-        device=params[0].device,
-        groups=tuple(sorted({group for param in params for group in param.groups})),
-        owner=anchor,
-        prefix=SHARED,
-    )

@@ -1,6 +1,6 @@
 """The optimizer's `state`: plain tensors of fixed shape, under the real parameters."""
 
-import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from optzero.core.errors import StateWarning, warn
+from optzero.core.selector import ParamInfo
 from optzero.core.slots import Slot
 from optzero.engine.distributed import local, sharding_of, unsharded
 from optzero.engine.state import codes, floats, rounding
@@ -50,12 +51,12 @@ class Store:
     """
 
     def __init__(
-        self, state: Saved, anchor: Tensor, former: "Store | None", dither: Dither | None
+        self, state: Saved, holder: Tensor, former: "Store | None", dither: Dither | None
     ) -> None:
         self.state = state
         self.dither = dither
         """The source of noise, if anything is rounded stochastically."""
-        self.anchor = anchor
+        self.holder = holder
         """The parameter under which state is kept that belongs to no one parameter."""
         self.reserved: dict[tuple[int, str], tuple[Param, Slot]] = {}
         """Every slot in use, by the id of its owner and its key."""
@@ -68,9 +69,9 @@ class Store:
         self._seen: list[int] | None = None
         self._held: list[object] = []
         for owner, entries in list(state.items()):
-            if owner is not anchor:
+            if owner is not holder:
                 for key in [key for key in entries if key.startswith(SHARED)]:
-                    state[anchor][key] = entries.pop(key)
+                    state[holder][key] = entries.pop(key)
 
     def reserve(self, param: Param, key: str, slot: Slot) -> None:
         """Makes sure that the state has this slot, in the right shape, dtype and device."""
@@ -115,12 +116,33 @@ class Store:
             del self.gaps[gaps:]
             codes.write(self.get(param, key), self.get(record, key + codes.SCALE), values, None)
 
+    def scratch(self) -> "Store":
+        """An empty store, for binding a stage only to look at it."""
+        return Store(defaultdict(dict), self.holder, None, None)
+
+    def joined(self, params: Sequence[Param]) -> Param:
+        """The record of `params` as one vector, whose state belongs to no one of them."""
+        widest = max(params, key=lambda param: param.dtype.itemsize)
+        shape = (sum(param.size for param in params),)
+        return Param(
+            info=ParamInfo(torch.empty(shape, dtype=widest.dtype, device="meta"), "vector"),
+            name="all parameters",
+            index=params[0].index,
+            shape=shape,
+            dtype=widest.dtype,
+            state_dtype=widest.state_dtype,
+            device=params[0].device,
+            groups=tuple(sorted({group for param in params for group in param.groups})),
+            owner=self.holder,
+            prefix=SHARED,
+        )
+
     def divide_vector(self, params: Sequence[Param], key: str) -> None:
         """Gives each parameter its part of a slot that was saved for all of them as one vector."""
-        whole = self.state[self.anchor].get(SHARED + key)
-        sizes = [math.prod(param.whole_shape) for param in params] if whole is not None else []
+        whole = self.state[self.holder].get(SHARED + key)
+        sizes = [param.whole_size for param in params] if whole is not None else []
         if isinstance(whole, Tensor) and whole.shape in ((), (sum(sizes),)):
-            del self.state[self.anchor][SHARED + key]
+            del self.state[self.holder][SHARED + key]
             parts = whole.split_with_sizes(sizes) if whole.ndim else [whole] * len(params)
             for param, part in zip(params, parts, strict=True):
                 shape = param.whole_shape if whole.ndim else ()
@@ -131,7 +153,7 @@ class Store:
         held = [self.state.get(param.owner, {}) for param in params]
         if all(param.prefix + key in own for param, own in zip(params, held, strict=True)):
             parts = [own.pop(param.prefix + key) for param, own in zip(params, held, strict=True)]
-            self.state[self.anchor][SHARED + key] = torch.cat([p.flatten() for p in parts])
+            self.state[self.holder][SHARED + key] = torch.cat([p.flatten() for p in parts])
 
     def _reserve_float(self, param: Param, key: str, slot: Slot, adopt: bool) -> None:
         entries = self.state[param.owner]
@@ -214,7 +236,7 @@ class Store:
         members = self.vectors[path] = [(id(param.owner), param.shape) for param in params]
         if self._former_vectors.get(path, members) == members:
             return
-        entries = self.state[self.anchor]
+        entries = self.state[self.holder]
         keys = [key for key in entries if key.startswith(f"{SHARED}{path}.")]
         counts = [key for key in keys if key.endswith(".step")]
         if len(counts) < len(keys) and any(entries[key].any() for key in counts):

@@ -1,7 +1,7 @@
 """The two forms of the state of a sharded parameter that one rank owns.
 
-In steps it is *collected*: the owner has each slot whole, and the others an empty tensor. For
-checkpoints, and for a new engine, it is *spread*: each slot is a DTensor cut by rows, or if it is
+In steps it is gathered: the owner has each slot whole, and the others an empty tensor. For
+checkpoints, and for a new engine, it is sharded: each slot is a DTensor cut by rows, or if it is
 a single number, the same on all ranks. That form has the keys and shapes of one process's state
 and does not say who owned what, so all of torch's tools can save, gather and reshard it.
 """
@@ -34,8 +34,8 @@ class Entry(NamedTuple):
     cut: bool
 
 
-class SpreadingStore(Store):
-    """Reserves slots in another store, in the spread form, and lists them in `entries`.
+class ShardingStore(Store):
+    """Reserves slots in another store, in the sharded form, and lists them in `entries`.
 
     `owner_of` gives the rank that owns a slot, from its parameter and its key.
     """
@@ -47,10 +47,10 @@ class SpreadingStore(Store):
 
     def reserve(self, param: Param, key: str, slot: Slot) -> None:
         entries, name = self.state[param.owner], param.prefix + key
-        if self._is_spread(param, name, slot) and name + codes.SCALE not in entries:
+        if self._is_sharded(param, name, slot) and name + codes.SCALE not in entries:
             self.reserved[id(param.owner), name] = param, slot
         else:
-            self._gather(param, name)
+            self._unshard(param, name)
             self._whole.reserve(param, key, slot)
         self._cut(param, name, slot)
 
@@ -58,15 +58,15 @@ class SpreadingStore(Store):
         name, record = param.prefix + key, codes.scale_record(param)
         own, scale = codes.as_slots(param, slot)
         parts = [(param, name, own), (record, name + codes.SCALE, scale)]
-        if all(self._is_spread(*part) for part in parts):
+        if all(self._is_sharded(*part) for part in parts):
             self.reserved |= {(id(param.owner), k): (whose, kind) for whose, k, kind in parts}
         else:
-            self._gather(param, name)
+            self._unshard(param, name)
             self._whole.reserve_codes(param, key, slot)
         for part in parts:
             self._cut(*part)
 
-    def _is_spread(self, param: Param, name: str, slot: Slot) -> bool:
+    def _is_sharded(self, param: Param, name: str, slot: Slot) -> bool:
         """Whether a slot can stay as it is. Any other is made whole first, one at a time."""
         found: Any = self.state[param.owner].get(name)
         shape = param.whole_shape if slot.shape is None else slot.shape
@@ -76,7 +76,7 @@ class SpreadingStore(Store):
             param.device.type == "meta",
         )
 
-    def _gather(self, param: Param, name: str) -> None:
+    def _unshard(self, param: Param, name: str) -> None:
         entries = self.state[param.owner]
         for own in filter(entries.__contains__, (name, name + codes.SCALE)):
             if is_sharded(entries[own]) and not entries[own].is_meta:
@@ -101,7 +101,7 @@ class SpreadingStore(Store):
 
 
 class OwnersStore(Store):
-    """Lets the stages that a rank runs for itself adopt the collected state of another store."""
+    """Lets the stages that a rank runs for itself adopt the gathered state of another store."""
 
     def __init__(self, store: Store) -> None:
         vars(self).update(vars(store), reserved={}, gaps=[])
@@ -112,7 +112,7 @@ class OwnersStore(Store):
         return super().pack(params, key)
 
 
-def collect(state: Saved, grid: Grid, entries: Sequence[Entry]) -> None:
+def gather(state: Saved, grid: Grid, entries: Sequence[Entry]) -> None:
     """Brings each entry to its owner. All ranks must call this."""
     here = grid.here
     for like, some in _loads([entry for entry in entries if entry.cut]):
@@ -125,14 +125,14 @@ def collect(state: Saved, grid: Grid, entries: Sequence[Entry]) -> None:
             state[entry.param][entry.key] = _nothing(entry)
 
 
-def spread(state: Saved, grid: Grid, entries: Sequence[Entry]) -> None:
-    """The inverse of `collect`, for the entries that the host has left in place."""
+def shard(state: Saved, grid: Grid, entries: Sequence[Entry]) -> None:
+    """The inverse of `gather`, for the entries that the host has left in place."""
     here, rows = grid.here, grid.by_rows
     for like, some in _loads([e for e in entries if e.key in state.get(e.param, ())]):
         mine = {i: state[e.param][e.key] for i, e in enumerate(some) if e.parcel.owner == here}
         shards = grid.from_owners([entry.parcel for entry in some], mine, like)
-        for entry, shard in zip(some, shards, strict=True):
-            own = shard.clone()  # A view would keep the whole buffer alive, and be saved with it.
+        for entry, part in zip(some, shards, strict=True):
+            own = part.clone()  # A view would keep the whole buffer alive, and be saved with it.
             state[entry.param][entry.key] = rows.wrap(own, entry.parcel.shape) if entry.cut else own
 
 
