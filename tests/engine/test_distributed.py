@@ -26,7 +26,7 @@ import optzero
 from optzero.authoring import PerTensor
 from scripts.benchmarks.ledger import Ledger
 from tests.engine.ranks import mesh, spawn, weights, whole
-from tests.factory import mixture
+from tests.model import mixture
 
 pytestmark = [
     pytest.mark.slow,

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import optzero
 from optzero.engine.state import floats
 from optzero.testing.problem import Run, start
-from tests.factory.mixture import Mixture
+from tests.model.mixture import Mixture
 
 pytestmark = pytest.mark.filterwarnings("error::optzero.ChainWarning")
 

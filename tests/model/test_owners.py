@@ -11,7 +11,7 @@ from torch import nn
 import optzero
 from optzero.core.node import Trait
 from optzero.model import owners
-from tests.factory.mixture import Conv1D, Experts, Mixture, train
+from tests.model.mixture import Conv1D, Experts, Mixture, train
 
 pytestmark = pytest.mark.filterwarnings("error::optzero.ChainWarning")
 

@@ -9,7 +9,7 @@ from torch import nn, optim
 
 import optzero
 from optzero.model.params import Passed
-from tests.factory.mixture import Conv1D, Mixture, train
+from tests.model.mixture import Conv1D, Mixture, train
 from tests.nodes.twins import Twin
 
 pytestmark = pytest.mark.filterwarnings("error::optzero.ChainWarning")

@@ -4,6 +4,7 @@ Those named `1-` are of commit a27a186, and those named `2-` of c71c82a.
 """
 
 import pickle
+import sys
 import warnings
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import optzero
 from optzero import nodes
-from tests.factory.mixture import CONFIGS, DROP_INS, PASSINGS, SCHEDULED, Mixture, dropped_in, train
+from tests.model.mixture import CONFIGS, DROP_INS, PASSINGS, SCHEDULED, Mixture, dropped_in, train
 
 KEPT = Path(__file__).with_name("kept")
 RUNS = torch.load(KEPT / "1-mixture.pt", weights_only=True)
@@ -113,7 +114,9 @@ def test_a_saved_spec_still_loads_with_weights_only():
 
 
 @pytest.fixture
-def second():
+def second(monkeypatch):
+    for name in ("tests.factory", "tests.factory.mixture"):  # Where the pickled model's class was.
+        monkeypatch.setitem(sys.modules, name, sys.modules[Mixture.__module__])
     return pickle.loads((KEPT / "2-optimizers.pickle").read_bytes())
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn, optim
 
 import optzero
-from tests.factory.test_edits import step, weight
+from tests.optimizer.test_edits import step, weight
 
 pytestmark = pytest.mark.filterwarnings("error::optzero.ChainWarning")
 
