@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 import optzero
 from optzero.engine import torch_compat
-from optzero.engine.fused import inductor
+from optzero.engine.fused import kernels
 from scripts.benchmarks.models import MODELS, module
 
 _ALLOCATIONS = ("empty", "new_empty", "empty_like", "empty_strided")
@@ -64,7 +64,7 @@ def counted(model: str, **config: Any) -> tuple[int, float]:
     network, counts = module(model, "meta", torch.float32), Counts()
     with (
         patch.object(torch_compat, "compile_graph", counts.compiled),
-        patch.object(inductor, "compiled", {}),
+        patch.object(kernels, "compiled", {}),
     ):
         optimizer = optzero.build(network, config)
         optimizer.step()

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import optzero
 from optzero.core.kinds import Pointwise
-from optzero.engine.fused import blocks, inductor
+from optzero.engine.fused import blocks, kernels
 from optzero.testing import check_config
 from optzero.testing.problem import Run
 
@@ -45,7 +45,7 @@ def advance(params, optimizer, steps, idle=()):
 def traced_only(monkeypatch):
     """Runs the traced graph as it is, which tests all but Inductor in a hundredth of the time."""
     monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
-    monkeypatch.setattr(inductor, "compiled", {})
+    monkeypatch.setattr(kernels, "compiled", {})
 
 
 @pytest.mark.parametrize("node", POINTWISE, ids=lambda node: node.__name__)
@@ -53,7 +53,7 @@ def test_every_pointwise_node_traces(node, traced_only):
     with warnings.catch_warnings():
         warnings.simplefilter("error", optzero.ChainWarning)
         compiled = Run.of(optzero.Spec.load(node.example, compile=True)).advance(4)
-    assert inductor.compiled
+    assert kernels.compiled
     eager = Run.of(optzero.Spec.load(node.example, compile=False)).advance(4)
     torch.testing.assert_close(compiled.point, eager.point, rtol=1e-9, atol=1e-9)
 
@@ -109,7 +109,7 @@ def test_schedules_counts_and_absent_gradients_never_recompile(traced_only):
         advance(params, optimizer, [step], idle=[step % 4, step % 3])
         scheduler.step()
     advance(*make("cpu", preset="adamw", betas=[0.5, 0.6], eps=1.0, compile=True), [0])
-    assert len(inductor.compiled) == 1
+    assert len(kernels.compiled) == 1
 
 
 @pytest.mark.parametrize("name", ["adamw", "measures", "operands"])
@@ -118,8 +118,8 @@ def test_promises_hold_when_compiled(name):
 
 
 def test_without_a_compiler_it_warns_once_and_runs_eagerly(monkeypatch):
-    monkeypatch.setattr(inductor, "compiled", {})
-    monkeypatch.setattr(inductor, "_broken_devices", set())
+    monkeypatch.setattr(kernels, "compiled", {})
+    monkeypatch.setattr(kernels, "_broken_devices", set())
     settings = {"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}
     with torch._inductor.config.patch(settings), pytest.warns(optzero.CompileWarning) as caught:
         result = advance(*make("cpu", **CHAINS["measures"], compile=True), range(2))
@@ -161,8 +161,8 @@ def with_a_kernel_that_is_slightly_wrong(monkeypatch):
     ],
 )
 def test_any_failure_of_torch_falls_back_with_the_state_untouched(damage, monkeypatch):
-    monkeypatch.setattr(inductor, "compiled", {})
-    monkeypatch.setattr(inductor, "_broken_devices", set())
+    monkeypatch.setattr(kernels, "compiled", {})
+    monkeypatch.setattr(kernels, "_broken_devices", set())
     damage(monkeypatch)
     with pytest.warns(optzero.CompileWarning, match="runs eagerly") as caught:
         result = advance(*make("cpu", **CHAINS["measures"], compile=True), range(2))
@@ -171,12 +171,12 @@ def test_any_failure_of_torch_falls_back_with_the_state_untouched(damage, monkey
 
 
 def test_a_large_model_compiles_by_default_and_equals_torch(monkeypatch):
-    monkeypatch.setattr(inductor, "compiled", {})
+    monkeypatch.setattr(kernels, "compiled", {})
     ours, theirs = (torch.ones(2048, 2048, requires_grad=True) for _ in range(2))
     ours.grad = theirs.grad = torch.randn(2048, 2048)
     optzero.build([ours], preset="adamw").step()
     torch.optim.AdamW([theirs]).step()
-    assert inductor.compiled and all(inductor.compiled.values())
+    assert kernels.compiled and all(kernels.compiled.values())
     torch.testing.assert_close(ours, theirs)
 
 

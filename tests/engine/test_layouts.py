@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import optzero
 from optzero.core.kinds import Pointwise
-from optzero.engine.fused import blocks, inductor
+from optzero.engine.fused import blocks, inductor, kernels
 
 SHAPES = [(6, 4), (4,), (3, 4), (), (0, 2), (7,), (5, 4), (1,), (2, 3, 2)]
 POINTWISE = [
@@ -88,7 +88,7 @@ def test_missing_gradients_move_no_state():
 @pytest.fixture
 def traced_only(monkeypatch):
     monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
-    monkeypatch.setattr(inductor, "compiled", {})
+    monkeypatch.setattr(kernels, "compiled", {})
 
 
 @pytest.mark.slow
@@ -97,7 +97,7 @@ def test_tensors_read_in_place_give_the_same(preset, traced_only):
     with warnings.catch_warnings():
         warnings.simplefilter("error", optzero.CompileWarning)
         in_place = trained(built({"preset": preset}, buckets=False))
-    assert inductor.compiled
+    assert kernels.compiled
     torch.testing.assert_close(in_place, trained(built({"preset": preset})), rtol=1e-9, atol=1e-9)
 
 

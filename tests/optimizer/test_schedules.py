@@ -110,12 +110,12 @@ class ByHand(torch.optim.SGD):
 
 @pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_fields_follow_and_a_group_without_decay_gets_none(compile, monkeypatch):
-    from optzero.engine.fused import inductor
+    from optzero.engine.fused import kernels
 
     monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph) if compile else None
-    monkeypatch.setattr(inductor, "compiled", {})
+    monkeypatch.setattr(kernels, "compiled", {})
     close(path(built(source=RECIPE, compile=compile)), path(ByHand))
-    assert len(inductor.compiled) == compile
+    assert len(kernels.compiled) == compile
 
 
 def test_a_scheduled_chain_keeps_every_promise():

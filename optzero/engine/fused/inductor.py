@@ -1,28 +1,24 @@
-"""Compiles one pass of a fused stage to one kernel, which serves every size and setting.
+"""Hands a traced pass to Inductor, torch.compile's backend, which makes one kernel of it.
 
-The pass is traced once on symbolic sizes and handed to Inductor, torch.compile's backend. Going
-there directly leaves no guards to check at each call, and so nothing that could recompile.
+Going there directly leaves no guards to check at each call, and so nothing that could recompile.
 """
 
-import warnings
 from array import array
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from optzero.core.errors import CompileWarning, warn
-from optzero.core.fields import Static
-from optzero.core.node import Node, child_fields, label
-from optzero.core.validation import annotations
 from optzero.engine import torch_compat
-from optzero.engine.fused.passes import FusedNode, Pass
-from optzero.engine.fused.scalars import TensorsAsNumbers, hoist_numbers, padded, pin_scalars
-from optzero.engine.lists import each_operand, flattened
-from optzero.engine.state.codes import BLOCK, SCALE, encoded
+from optzero.engine.fused import kernels
+from optzero.engine.fused.kernels import TRACED_SIZE, Form, Prepare
+from optzero.engine.fused.passes import Pass
+from optzero.engine.fused.scalars import pin_scalars
+from optzero.engine.lists import flattened
+
+_TRIAL_SIZE = 1001  # Not a multiple of any vector width, so that a loop's tail runs too.
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +26,8 @@ class Kernel:
     """One compiled pass."""
 
     _compiled: Callable[[list[Tensor]], Sequence[Tensor]]
-    _prepare: Callable[[list[float]], list[float]]
-    _form: "_Form"
+    _prepare: Prepare
+    _form: Form
 
     def arguments(self, fields: list[float], coefficients: Sequence[Mapping[str, Any]]) -> Tensor:
         """The tensor in which it takes the nodes' `field_numbers` and a step's coefficients."""
@@ -47,246 +43,16 @@ class Kernel:
         return results[0] if results else None
 
 
-# Inductor plans threads and reductions for the size that it traced. A fixed one keeps results
-# independent of which tensor came first.
-_TRACED_SIZE = 2**20
-_TRIAL_SIZE = 1001  # Not a multiple of any vector width, so that a loop's tail runs too.
-_TYPICAL = 0.01  # The size of the values on which a kernel is compared with the eager path.
+def build(example: Pass, form: Form, last: bool) -> Kernel:
+    """Compiles a pass, and compares the kernel with the eager path."""
+    graph, prepare, count = kernels.traced(example, form, last, form.device)
+    if form.on_cpu:  # On a GPU it would cost a launch, and save nothing.
+        pin_scalars(graph)
+    large, small = (form.arguments(count, n, form.device) for n in (TRACED_SIZE, _TRIAL_SIZE))
+    traced = torch_compat.trace(lambda *tensors: graph(*tensors), large)
+    kernel = Kernel(torch_compat.compile_graph(traced, form.narrow, small), prepare, form)
 
-compiled: dict[Hashable, Kernel | None] = {}
-"""Every kernel of this process, or None where compiling failed."""
-
-_broken_devices: set[str] = set()
-
-
-@cache
-def _arguments(node: type[Node]) -> tuple[str, ...]:
-    return tuple(
-        name
-        for name, field in node.model_fields.items()
-        if name not in child_fields(node)
-        and not any(isinstance(item, Static) for item in annotations(field))
-    )
-
-
-def dynamic_fields(node: Node) -> dict[str, float]:
-    """A node's float fields, which reach a kernel as arguments and so may change freely."""
-    values = vars(node)
-    return {name: values[name] for name in _arguments(type(node)) if type(values[name]) is float}
-
-
-def constants(node: Node) -> Hashable:
-    """A node's type and its other fields. A kernel is compiled for one value of these."""
-    skipped = {*dynamic_fields(node), *child_fields(type(node))}
-    fields = [(name, value) for name, value in vars(node).items() if name not in skipped]
-    return type(node), *((n, v if isinstance(v, Hashable) else repr(v)) for n, v in fields)
-
-
-def field_numbers(nodes: Sequence[Node]) -> list[float]:
-    """The numeric arguments of a kernel that come from nodes' fields."""
-    return [value for node in nodes for value in dynamic_fields(node).values()]
-
-
-def kernel_for(example: Pass, last: bool) -> Kernel | None:
-    """The kernel for passes like this one. None, after one warning, if there is none."""
-    tensors = [*flattened(example.slots), *example.streams.values(), *example.totals]
-    key = (
-        tuple(map(constants, example.nodes)),
-        _shape_of(example.fused),
-        (*map(tuple, example.slots), tuple(example.streams)),
-        tuple((tensor.dtype, tensor.ndim) for tensor in tensors),
-        tuple(map(len, example.totals)),
-        (len(field_numbers(example.nodes)), len(flattened(example.coefficients))),
-        (example.dtype, last, example.streams["update"].device, torch.get_num_threads()),
-    )
-    if key not in compiled:
-        form = _Form(example)
-        # The compiler leaves garbage in cycles, which must not hold the optimizer's tensors.
-        compiled[key] = _compile(_refilled(example, iter(form.samples(2 * BLOCK))), form, last)
-    return compiled[key]
-
-
-def _compile(example: Pass, form: "_Form", last: bool) -> Kernel | None:
-    """Traces and compiles a pass, and compares it with the eager path. Warns if any of it fails."""
-    device = form.device.type
-    if device in _broken_devices:
-        return None
-    count = len(padded(field_numbers(example.nodes) + flattened(example.coefficients)))
-
-    def one_pass(numbers: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        symbolic = _with_numbers(example, (numbers[i] for i in range(count)))
-        traced = _refilled(symbolic, form.inside(tensors))
-        with TensorsAsNumbers(form.dtype):
-            if not last:
-                return (traced.measure(),)
-            traced.finish()
-            return ()
-
-    def samples(count: int, size: int = _TRACED_SIZE) -> list[Tensor]:
-        numbers = torch.ones(count, dtype=form.dtype, device=form.device)
-        return [numbers, *form.outside(form.samples(size))]
-
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Torch's notes on its own internals.
-            graph = _traced(one_pass, samples(count))
-            prepare = hoist_numbers(graph)
-            if device == "cpu":  # On a GPU it would cost a launch, and save nothing.
-                pin_scalars(graph)
-            hoisted = len(prepare([1.0] * count))
-            traced = torch_compat.trace(lambda *a: graph(*a), samples(hoisted))
-            run = torch_compat.compile_graph(traced, form.narrow, samples(hoisted, _TRIAL_SIZE))
-            kernel = Kernel(run, prepare, form)
-            _compare(kernel, example, form, last)
-        return kernel
-    except _Untraceable as error:
-        names = ", ".join(label(node) for node in example.nodes)
-        message = (
-            f"[{names}] cannot be compiled, so it runs eagerly. Does `apply` read a tensor's "
-            f"value, or branch on a float field that is not Static? {error}"
-        )
-    except Exception as error:
-        _broken_devices.add(device)  # Each further try would take seconds, and warn again.
-        message = (
-            f"Compiling for {device} failed on torch {torch.__version__}, so the optimizer runs "
-            "eagerly. Kernels need a C++ compiler, or Triton on a GPU. Set `compile: false` to "
-            f"silence this. {_gist(error)}"
-        )
-    warn(message, CompileWarning)
-    return None
-
-
-def _compare(kernel: Kernel, example: Pass, form: "_Form", last: bool) -> None:
-    """Runs a kernel and the eager path on the same scratch tensors. Raises if they differ."""
-    ours, theirs = form.random(_TRIAL_SIZE), form.random(_TRIAL_SIZE)
-    eager = _refilled(example, iter(theirs))
-    numbers = kernel.arguments(field_numbers(example.nodes), example.coefficients)
-    result = kernel.run([numbers, *ours])
-    if last:
-        eager.finish()
-    elif result is not None:
-        ours, theirs = [*ours, result], [*theirs, eager.measure()]
-    for found, expected in zip(ours, theirs, strict=True) if form.device.type != "meta" else ():
-        allowed = 2.0  # A code, and its scale, may each round the other way.
-        if expected.is_floating_point():
-            largest = float(expected.nan_to_num(0, 0, 0).abs().max())
-            allowed = max(1e-3, 2 * torch.finfo(expected.dtype).eps) * max(largest, _TYPICAL / 10)
-        close = found.float().isclose(expected.float(), rtol=0, atol=allowed, equal_nan=True)
-        # In a rare entry, a sign or a comparison may fall the other way.
-        if (wrong := int((~close).sum())) > close.numel() // 300:
-            raise ArithmeticError(f"{wrong} of {close.numel()} values differ from the eager path's")
-
-
-class _Form:
-    """The shapes of a tile's tensors, and those in which a kernel takes them.
-
-    Inductor takes a float64 with no axes for a Python number, so each scalar gets one axis. Beside
-    codes, the last axis is cut into blocks, so that all sizes follow from the number of scales.
-    """
-
-    def __init__(self, example: Pass) -> None:
-        named = [*(item for own in example.slots for item in own.items()), *example.streams.items()]
-        self._roles: list[str] = []
-        self._like: list[tuple[tuple[int, ...], torch.dtype]] = []  # Leading axes, and dtype.
-        self._signed: list[bool] = []
-        for name, value in named:
-            for tensor in flattened([{name: value}]):
-                role = "scales" if name.endswith(SCALE) else "entries"
-                self._roles.append(role if tensor.ndim else "scalar")
-                self._like.append(((), tensor.dtype))
-                self._signed.append(name in example.streams and bool(tensor.ndim))
-        for total in example.totals:  # A value for each quantity; in a bucket, perhaps each entry.
-            self._roles.append("entries" if total.ndim == 2 else "total")
-            self._like.append(((len(total),), total.dtype))
-            self._signed.append(False)
-        self.dtype, self.device = example.dtype, example.streams["update"].device
-        self.on_cpu = self.device.type == "cpu"
-        self._coded = "scales" in self._roles
-        self.reshapes = self._coded or "scalar" in self._roles
-        self.narrow = any(dtype.itemsize < 4 and dtype != torch.bool for _, dtype in self._like)
-
-    def samples(self, size: int) -> list[Tensor]:
-        size -= size % BLOCK if self._coded else 0
-        ends = {"entries": (size,), "scales": (size // BLOCK,), "scalar": (), "total": ()}
-        return [
-            torch.empty((*front, *ends[role]), dtype=dtype, device=self.device)
-            for role, (front, dtype) in zip(self._roles, self._like, strict=True)
-        ]
-
-    def random(self, size: int) -> list[Tensor]:
-        """Samples with values such as a step meets, the same at each call. State is positive."""
-        generator, tensors = torch.Generator("cpu").manual_seed(0), self.samples(size)
-        code, scale = encoded(torch.full((1,), _TYPICAL, device="cpu"), None)
-        for tensor, role, signed in zip(tensors, self._roles, self._signed, strict=True):
-            draws = torch.rand(tensor.shape, generator=generator, dtype=torch.float32, device="cpu")
-            if tensor.is_floating_point():
-                tensor.copy_(_TYPICAL * (2 * draws - 1 if signed else (1 + draws) / 2))
-            else:
-                tensor.copy_(scale[0] if role == "scales" else code[0] - 8 * draws)
-        return tensors
-
-    def outside(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The tensors of a tile, as the kernel takes them."""
-        return [
-            tensor[None]
-            if role == "scalar"
-            else tensor.unflatten(-1, (-1, BLOCK))
-            if role == "entries" and self._coded
-            else tensor
-            for tensor, role in zip(tensors, self._roles, strict=True)
-        ]
-
-    def inside(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
-        """Undoes `outside`."""
-        for tensor, role in zip(tensors, self._roles, strict=True):
-            flattens = role == "entries" and self._coded
-            yield tensor[0] if role == "scalar" else tensor.flatten(-2) if flattens else tensor
-
-
-class _Untraceable(Exception):
-    """The fault lies with these nodes, so others may still compile."""
-
-
-def _traced(one_pass: Callable[..., Any], samples: Sequence[Tensor]) -> fx.GraphModule:
-    torch_compat.trace(lambda x: -x, samples[:1])  # If this fails too, the nodes are not to blame.
-    try:
-        return torch_compat.trace(one_pass, samples)
-    except Exception as error:
-        raise _Untraceable(_gist(error)) from error
-
-
-def _refilled(example: Pass, tensors: Iterator[Tensor]) -> Pass:
-    """A pass like this one on other tensors, in the order of slots, streams and totals."""
-    slots = [_refill(own, tensors) for own in example.slots]
-    streams = _refill(example.streams, tensors)
-    return replace(example, slots=slots, streams=streams, totals=list(tensors), narrow=True)
-
-
-def _with_numbers(example: Pass, numbers: Iterator[Tensor]) -> Pass:
-    """A pass like this one, whose float fields and coefficients are a kernel's arguments."""
-    nodes = [n.model_copy(update=_refill(dynamic_fields(n), numbers)) for n in example.nodes]
-    coefficients = [_refill(own, numbers) for own in example.coefficients]
-    return replace(example, nodes=nodes, coefficients=coefficients)
-
-
-def _refill(values: Mapping[str, Any], source: Iterator[Tensor]) -> dict[str, Any]:
-    return {
-        name: tuple(next(source) for _ in value) if isinstance(value, Sequence) else next(source)
-        for name, value in values.items()
-    }
-
-
-def _shape_of(fused: Sequence[FusedNode]) -> Hashable:
-    """How the fused nodes nest, as a key for the cache of kernels."""
-
-    def operand(one: str | list[FusedNode]) -> Hashable:
-        return one if isinstance(one, str) else ("chain", _shape_of(one))
-
-    return tuple(
-        (entry.index, *(each_operand(value, operand) for value in entry.operands.values()))
-        for entry in fused
-    )
-
-
-def _gist(error: Exception) -> str:
-    return f"({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
+    numbers = kernel.arguments(kernels.field_numbers(example.nodes), example.coefficients)
+    before, after = form.random(_TRIAL_SIZE), form.random(_TRIAL_SIZE)
+    kernels.compare(example, last, before, after, kernel.run([numbers, *after]))
+    return kernel

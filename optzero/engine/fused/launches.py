@@ -11,7 +11,7 @@ from optzero.core.kinds import Proximal
 from optzero.core.node import Node, Trait
 from optzero.core.space import Tensors
 from optzero.core.state import Measure
-from optzero.engine.fused import inductor
+from optzero.engine.fused import inductor, kernels
 from optzero.engine.fused.blocks import Block, Bucket, Rows, Scalars, Slots, Tile
 from optzero.engine.fused.passes import POSITION, SHIFT, FusedNode, Pass, Pause
 from optzero.engine.fused.scalars import TensorsAsNumbers
@@ -54,8 +54,8 @@ class Group:
     def configure(self, settings: Hyperparameters) -> bool:
         """Takes in the nodes' present fields. True if one has changed that is not a float."""
         self.nodes = [settings.node(site, self.first.groups) for site in self.sites]
-        self.fields = inductor.field_numbers(self.nodes)
-        before, self.constants = self.constants, tuple(map(inductor.constants, self.nodes))
+        self.fields = kernels.field_numbers(self.nodes)
+        before, self.constants = self.constants, tuple(map(kernels.constants, self.nodes))
         if before != self.constants:
             self.kernels = {}
         return before != self.constants
@@ -226,16 +226,16 @@ class Launch:
 
     def _kernel(self, totals: Sequence[Tensor], pause: Pause | None) -> inductor.Kernel | None:
         """The kernel for this pass. A kernel can measure only its tile as a whole."""
-        bucket, kernels = self._bucket, self.group.kernels
+        bucket, known = self._bucket, self.group.kernels
         if pause is not None and (
             isinstance(pause, str) or (bucket and (pause.tensorwise or bucket.has_gaps))
         ):
             return None
         key = (pause is None, bucket is None, len(totals), *map(_dtype, self._streams.values()))
-        if key not in kernels:
+        if key not in known:
             example = self._pass(*self._on(self.block.tiles(True)[0]), totals)
-            kernels[key] = inductor.kernel_for(example, last=pause is None)
-        return kernels[key]
+            known[key] = kernels.kernel_for(example, pause is None, inductor.build)
+        return known[key]
 
 
 class MixedLaunch(Launch):

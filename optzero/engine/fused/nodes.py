@@ -21,7 +21,7 @@ from optzero.core.node import (
 )
 from optzero.core.slots import Slot
 from optzero.core.state import PointwiseState, ProximalState
-from optzero.engine.fused import inductor
+from optzero.engine.fused import kernels
 from optzero.engine.fused.passes import FusedNode, Needs, Trial
 from optzero.engine.fused.scalars import TensorsAsNumbers
 from optzero.engine.lists import grouped
@@ -179,7 +179,7 @@ class FusedNodes:
         for members in grouped(range(len(self.params)), lambda i: self.params[i].groups):
             groups = self.params[members[0]].groups
             nodes = [self.runtime.hyperparameters.node(site, groups) for site in self.sites]
-            key = tuple(map(inductor.constants, nodes))
+            key = tuple(map(kernels.constants, nodes))
             if key not in tried:
                 tried[key] = self._trial(nodes, self.slots[members[0]]).needs()
         pauses = {needs.pauses for needs in tried.values()}
