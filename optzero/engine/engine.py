@@ -141,6 +141,7 @@ class Engine:
             self.runtime, self.chain, self.params, self.stages, bind_proximal, bounds
         )
         self._info.constraints = self.region or None
+        self._ahead = None  # An evaluation made for the next step has the old bounds.
 
     def move_inside(self) -> None:
         """Moves the trainable parameters to the nearest point that the constraints allow."""

@@ -62,9 +62,11 @@ def read_bounds(bounds: Any, names: Mapping[Tensor, str], chain: Chain) -> dict[
         message = (
             f"expected a list with one (lower, upper) for each parameter tensor ({listed}), which "
             f"makes {len(names)}, not {shown(bounds)}. For bounds that differ between a tensor's "
-            "entries, make lower and upper tensors."
+            "entries, make lower and upper tensors. SciPy's curve_fit takes (lowers, uppers): "
+            "write [(lowers, uppers)] for one tensor, and list(zip(lowers, uppers)) for several."
         )
         raise ConfigError([Fault(("bounds",), message)])
+    _refuse_two_readings(bounds, list(names.values()))
     found, faults = {}, []
     for index, ((param, name), pair) in enumerate(zip(names.items(), bounds, strict=True)):
         try:
@@ -76,6 +78,30 @@ def read_bounds(bounds: Any, names: Mapping[Tensor, str], chain: Chain) -> dict[
     if faults:
         raise ConfigError(faults)
     return found
+
+
+def _refuse_two_readings(bounds: Sequence[Any], names: list[str]) -> None:
+    """For two parameters, curve_fit's `(lowers, uppers)` has the shape of our pairs.
+
+    The pairs are meant if that reading leaves a parameter no room, or if they are written as
+    tuples and do not look like two equal lower bounds.
+    """
+    if len(bounds) != 2 or not all(_is_list(pair) and len(pair) == 2 for pair in bounds):
+        return
+    (a, b), (c, d) = bounds
+    if not (all(isinstance(side, Real) for side in (a, b, c, d)) and a < c and b < d):
+        return
+    fixed = (a == b, c == d)
+    is_odd = a > b or c > d or (all(fixed) if isinstance(bounds, list) else any(fixed))
+    if is_odd or not all(isinstance(pair, tuple) for pair in bounds):
+        first, second = names
+        message = (
+            f"{shown(bounds)} can be read in two ways. As minimize reads it, with a (lower, upper) "
+            f"for each parameter, {first} is within ({a}, {b}) and {second} within ({c}, {d}): for "
+            "that, write a list of tuples, and to fix a parameter, freeze it. As SciPy's curve_fit "
+            f"reads it, with (lowers, uppers), it means bounds={[(a, c), (b, d)]}."
+        )
+        raise ConfigError([Fault(("bounds",), message)])
 
 
 def _is_list(value: object) -> bool:

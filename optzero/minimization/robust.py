@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -51,8 +52,14 @@ LOSSES = {
 
 @dataclass(frozen=True)
 class Robust:
+    """A robust loss: its name in `LOSSES`, and its `f_scale`."""
+
     name: str
     scale: float
+
+    def around(self, closure: Callable[..., Any]) -> Callable[..., Tensor]:
+        """The closure, with its residuals `softened`."""
+        return wraps(closure)(lambda **flag: self.softened(closure(**flag)))
 
     def softened(self, residuals: object) -> Tensor:
         """Residuals whose plain sum of squares is the robust loss, so that any chain serves."""
@@ -60,6 +67,8 @@ class Robust:
             raise RuntimeError(f"The loss {self.name} {NEEDS_RESIDUALS}")
         real = as_real(residuals)
         real = real.to(torch.promote_types(real.dtype, torch.float32))
+        if real.numel() == 1:  # Alone, it would be taken for the loss itself.
+            real = torch.cat([real.reshape(1), real.new_zeros(1)])
         return real * LOSSES[self.name].ratio((real / self.scale).square()).sqrt()
 
     def weights(self, residuals: Tensor) -> Tensor:

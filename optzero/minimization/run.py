@@ -1,9 +1,8 @@
-"""The loop of `minimize`, with its budgets."""
+"""`minimize`, and its loop."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +13,12 @@ from optzero.core.objective import Objective
 from optzero.engine.autocast import shielded
 from optzero.engine.closure.call import takes_backward
 from optzero.minimization.arguments import check, read_bounds
+from optzero.minimization.budget import Budget, Spent
 from optzero.minimization.fit import Fit
 from optzero.minimization.result import Reason, Result
 from optzero.minimization.robust import NEEDS_RESIDUALS, Robust
-from optzero.minimization.tolerances import GradientTest, Reading, Stall, penalties_of
+from optzero.minimization.tolerances import Convergence, Reading, penalties_of
+from optzero.minimization.walls import step_inside, stop_short
 from optzero.nodes.control.routing import Switch
 from optzero.optimizer.modular import Modular, Source, build
 from optzero.optimizer.repeating import repeating
@@ -43,22 +44,38 @@ def minimize(
     progress: bool = False,
     **config: Any,
 ) -> Result:
-    """Changes `params` in place to minimise `closure`, which must be the same function throughout.
+    """Minimises a function of some parameters, which it changes in place.
 
-    `source` and `config` are as for `build`. With no chain or preset, the preset is `lbfgs`.
-    `bounds` has one `(lower, upper)` for each parameter tensor, each a number, a tensor or None.
-    For residuals, `loss` and `f_scale` are those of SciPy's `least_squares`. The result's `reason`
-    is the first of these that holds:
+    Args:
+        closure: Returns the loss, or a tensor of residuals whose squares add up to it.
+        params: A module or some tensors, as for `build`.
+        source: A config, as for `build`. With no chain or preset, the preset is `lbfgs`.
+        max_steps: By default 500, counted from the last turn of a `Switch`.
+        gtol: Stops when no entry of the projected gradient is larger. By default that is 1e-8,
+            and the test also allows for the problem's units.
+        ftol: Stops when a step changes the loss by less than this share of it.
+        xtol: Stops when a step changes each variable `x` by less than `xtol * (xtol + abs(x))`.
+        bounds: A list with one `(lower, upper)` for each parameter tensor. Each side is a number,
+            a tensor or None.
+        loss: For residuals: `linear`, or a robust loss of SciPy's `least_squares`.
+        f_scale: The size from which a robust loss treats a residual as an outlier.
+        callback: Is given the result so far after each step. It ends the run by returning true
+            or raising `StopIteration`.
+        max_evals: The most calls of the closure.
+        max_seconds: The time after which the closure is called no more.
+        progress: Whether to show a bar on standard error.
+        **config: Keys of the config, as for `build`.
 
-    - `non_finite`: the loss or the gradient is not finite. A step that led there is undone.
-    - `gtol`: no entry of the projected gradient is larger than this. By default that is 1e-8, and
-      the test also allows for the problem's units.
-    - `ftol`: a step changed the loss by less than this share of it.
-    - `xtol`: a step changed each variable `x` by less than `xtol * (xtol + abs(x))`.
-    - `stalled`: the searches make no more progress, as happens at the limit of precision.
-    - `callback`: given the result so far, it has returned true or raised `StopIteration`.
-    - `max_steps`: by default 500, counted from the last turn of a `Switch`.
-    - `max_evals`, `max_seconds`: a further call of the closure would exceed the budget.
+    Returns:
+        The final loss, the counts, and the `reason` for stopping. That is the name of one of the
+        limits above, `stalled` if the searches get no further, or `non_finite`. A step that leads
+        to a loss or a gradient that is not finite is undone.
+
+    Example:
+        >>> x = torch.zeros(2, dtype=torch.float64, requires_grad=True)
+        >>> result = minimize(lambda: (x - 3).square().sum(), [x], bounds=[(None, 2)])
+        >>> result.converged, x.tolist()
+        (True, [2.0, 2.0])
     """
     budgets = {"max_steps": max_steps, "max_evals": max_evals, "max_seconds": max_seconds}
     options = {"loss": loss, "f_scale": f_scale, "callback": callback, "progress": progress}
@@ -70,18 +87,14 @@ def minimize(
     steps = _default_steps(chain) if max_steps is None else max_steps
     robust = None if loss == "linear" else Robust(loss, float(f_scale))
     with shielded(closure) as own, _progress_bar(progress, steps) as show:
-        run = _Run(optimizer, own, robust, max_evals, max_seconds)
-        optimizer._ready().confine(read_bounds(bounds, run.names, chain))
+        run = _Run(optimizer, own, robust, Budget(optimizer._ready(), max_evals, max_seconds))
+        given = read_bounds(bounds, run.names, chain)
+        optimizer._ready().confine(given)
         with repeating(optimizer._binding, run.closure) as objective:
             watchers = [watcher for watcher in (show, callback) if watcher is not None]
-            return run.result(run.descend(objective, steps, gtol, ftol, xtol, watchers))
-
-
-class _Spent(BaseException):
-    """Leaves a step, through whatever nodes are running, when a budget has run out."""
-
-    def __init__(self, reason: Reason) -> None:
-        self.reason = reason
+            result = run.result(run.descend(objective, steps, gtol, ftol, xtol, watchers))
+            optimizer._ready().confine(given)  # The run may have moved a bound by a rounding error.
+            return result
 
 
 class _Run:
@@ -90,29 +103,13 @@ class _Run:
     here: Reading
 
     def __init__(
-        self,
-        optimizer: Modular,
-        closure: Callable[..., Any],
-        robust: Robust | None,
-        max_evals: int | None,
-        max_seconds: float | None,
+        self, optimizer: Modular, closure: Callable[..., Any], robust: Robust | None, budget: Budget
     ) -> None:
-        self._optimizer, self._own, self._robust = optimizer, closure, robust
+        self._optimizer, self._own, self._robust, self._budget = optimizer, closure, robust, budget
+        self.closure = budget.counted(robust.around(closure) if robust else closure)
         self.names = _names(optimizer)
-        self.steps = self._calls = 0
+        self.steps = 0
         self._stops: dict[str, str] = {}
-        deadline = None if max_seconds is None else time.monotonic() + max_seconds
-
-        @wraps(closure)  # So that an argument `backward` still shows.
-        def counted(**flag: bool) -> Any:
-            if self._calls == max_evals:
-                raise _Spent("max_evals")
-            if self._calls and deadline is not None and self._is_past(deadline):
-                raise _Spent("max_seconds")
-            self._calls += 1
-            return closure(**flag) if robust is None else robust.softened(closure(**flag))
-
-        self.closure = counted
 
     def descend(
         self,
@@ -123,6 +120,7 @@ class _Run:
         xtol: float,
         watchers: list[Callable[[Result], object]],
     ) -> Reason:
+        """Takes steps until there is a reason to stop."""
         optimizer = self._optimizer
         penalties = penalties_of(optimizer._ready())
         optimizer._ready().move_inside()
@@ -131,47 +129,41 @@ class _Run:
             return Reading(optimizer._ready(), objective(), penalties)
 
         self.here = read()
+        if not self.here.finite and step_inside(optimizer._ready(), self.here):
+            try:
+                self.here = read()
+            except Spent as spent:
+                return self._gone_back(spent.reason)
         if self._robust and not self.here.is_residual:
             raise RuntimeError(f"The loss {self._robust.name} {NEEDS_RESIDUALS}")
         if not self.here.finite:
             return "non_finite"
-        test, stall = GradientTest(gtol, self.here, optimizer._ready()), Stall(self.here)
-
-        def verdict(before: Reading, here: Reading) -> Reason | None:
-            change, step = abs(here.value - before.value), (here.point - before.point).abs()
-            if test.met(here):
-                return "gtol"
-            if step.any():  # A step that was rejected says nothing about convergence.
-                if change < ftol * abs(before.value):
-                    return "ftol"
-                if xtol and (step < xtol * (xtol + here.point.abs())).all():
-                    return "xtol"
-            if stall.reached(
-                before, here, [why for why, _ in optimizer._binding.run_info.stops.values()]
-            ):
-                return "gtol" if test.met_at_stall(here) else "stalled"
-            return None
-
-        reason: Reason | None = "gtol" if test.met(self.here) else None
+        start, test = self.here, Convergence(gtol, ftol, xtol, self.here, optimizer._ready())
+        reason: Reason | None = "gtol" if test.is_flat(start) else None
         while reason is None and self.steps < max_steps:
             try:
                 optimizer.step(self.closure)
                 after = read()
-            except _Spent as spent:
+                self.steps, self._stops = self.steps + 1, optimizer.stops
+                if not after.finite:
+                    return self._gone_back("non_finite")
+                before, self.here = self.here, after
+                stops = [why for why, _ in optimizer._binding.run_info.stops.values()]
+                reason = test.verdict(before, after, stops)
+                is_open = reason in (None, "stalled")
+                if is_open and stop_short(optimizer._ready(), start, before, after):
+                    self.here = read()
+                    reason = test.resume(self.here)
+            except Spent as spent:
                 return self._gone_back(spent.reason)
-            self.steps, self._stops = self.steps + 1, optimizer.stops
-            if not after.finite:
-                return self._gone_back("non_finite")
-            before, self.here = self.here, after
-            reason = verdict(before, after)
             if watchers and _objects(watchers, self.result(reason or "running")):
                 reason = reason or "callback"
         return reason or "max_steps"
 
     def result(self, reason: Reason) -> Result:
-        here, optimizer = self.here, self._optimizer
+        here, calls = self.here, self._budget.calls
         result = Result(
-            here.loss, here.gradient_norm, self.steps, self._calls, reason, self._stops, optimizer
+            here.loss, here.gradient_norm, self.steps, calls, reason, self._stops, self._optimizer
         )
         vars(result)["_fit"] = self._fit()
         return result
@@ -193,13 +185,6 @@ class _Run:
         engine = self._optimizer._ready()
         engine.assign(engine.params, self.here.params)
         return reason
-
-    def _is_past(self, deadline: float) -> bool:
-        """By the clock of any rank, since all must leave a step together."""
-        engine = self._optimizer._binding.engine
-        assert engine is not None
-        votes = torch.tensor(float(time.monotonic() > deadline), device=engine.params[0].device)
-        return bool(engine.runtime.replicas.sum_(votes))
 
 
 def _objects(watchers: list[Callable[[Result], object]], result: Result) -> bool:

@@ -20,6 +20,7 @@ from optzero.engine.constraints.region import Region
 from optzero.engine.engine import Engine
 from optzero.engine.stages.whole_vector import ReshapingStage
 from optzero.linalg.krylov import length
+from optzero.minimization.result import Reason
 
 GTOL = 1e-8
 """The default bound on the gradient, for a problem whose numbers are not tiny."""
@@ -32,11 +33,11 @@ DEAD_ENDS = (Stop.ROUNDING, Stop.STATIONARY)
 
 
 class Reading:
-    """What the tolerances look at, taken before the parameters move on."""
+    """The loss, the parameters and the gradient at one point, kept for the tolerances."""
 
     def __init__(self, engine: Engine, objective: Objective, penalties: list[Reshaping]) -> None:
         assert isinstance(objective, ClosureObjective)
-        self.loss, self.point = objective.value, objective.point
+        self.loss, self.point, self.space = objective.value, objective.point, objective.space
         if not any(objective.active):
             raise RuntimeError(
                 "The closure's loss does not depend on any of `params`. Pass the very tensors "
@@ -51,11 +52,12 @@ class Reading:
             self._penalised = penalty.apply(self._penalised, WholeVectorState({}))
         self.value, l1 = self._penalised.value, engine.region.l1
         self.value += 0.0 if l1 is None else float(l1 @ self.point.abs())
-        self.gradient_norm, self.finite = None, math.isfinite(self.value)
+        self.gradient, self.gradient_norm, self.finite = None, None, math.isfinite(self.value)
         if not any_has(engine.chain, Trait.ESTIMATES, solvers=False):
-            self._gradient = _projected(self._penalised, engine.region)
-            self.gradient_norm = _largest(self._gradient)
-            self.finite &= math.isfinite(self.gradient_norm + _largest(self._penalised.gradient))
+            self.gradient = self._penalised.gradient
+            self._projected = _projected(self._penalised, engine.region)
+            self.gradient_norm = _largest(self._projected)
+            self.finite &= math.isfinite(self.gradient_norm + _largest(self.gradient))
         self.steepness = math.inf if self.gradient_norm is None else self.gradient_norm
 
     def has_squares(self) -> bool:
@@ -77,7 +79,7 @@ class Reading:
         noise = torch.randn(4, len(residual.values), generator=generator, device="cpu")
         pulled = [residual.trace.pull(residual.attached, row.to(residual.values)) for row in noise]
         columns = torch.stack(pulled).abs().mean(0)
-        removable = (self._gradient / (2 * columns)).where(columns != 0, 0)
+        removable = (self._projected / (2 * columns)).where(columns != 0, 0)
         return _largest(removable), length(residual.values), length(columns * self.point)
 
 
@@ -92,8 +94,40 @@ def _projected(objective: Objective, region: Region) -> Tensor:
     return (point - objective.proximal(point - rate * gradient, rate)) / rate
 
 
-class GradientTest:
-    """`gtol`. One that the user gives is absolute. The default also looks at the problem's units.
+class Convergence:
+    """Decides after each step whether a tolerance is met, or the run has stalled."""
+
+    def __init__(
+        self, gtol: float | None, ftol: float, xtol: float, start: Reading, engine: Engine
+    ) -> None:
+        self._gradient, self._stall = _GradientTest(gtol, start, engine), _Stall(start)
+        self._ftol, self._xtol = ftol, xtol
+
+    def is_flat(self, here: Reading) -> bool:
+        return self._gradient.met(here)
+
+    def verdict(self, before: Reading, here: Reading, stops: list[str]) -> Reason | None:
+        """Why the run should end after the step from `before`, whose searches gave `stops`."""
+        if self.is_flat(here):
+            return "gtol"
+        # A step that was rejected says nothing about convergence.
+        if (self._ftol or self._xtol) and (step := (here.point - before.point).abs()).any():
+            if abs(here.value - before.value) < self._ftol * abs(before.value):
+                return "ftol"
+            if self._xtol and (step < self._xtol * (self._xtol + here.point.abs())).all():
+                return "xtol"
+        if self._stall.reached(before, here, stops):
+            return "gtol" if self._gradient.met_at_stall(here) else "stalled"
+        return None
+
+    def resume(self, here: Reading) -> Reason | None:
+        """Forgets a stall whose cause has been removed, and tests the gradient again."""
+        self._stall = _Stall(here)
+        return "gtol" if self.is_flat(here) else None
+
+
+class _GradientTest:
+    """Tests `gtol`, which is absolute if the user gave it. The default allows for units too.
 
     A fit must then have residuals that no variable can shorten by a noticeable share (Moré, 1978).
     A search on any other loss goes on if that loss and its gradient were tiny from the start.
@@ -127,7 +161,7 @@ class GradientTest:
         return removable**2 <= rounding * (size + rounding) or self.met(here)
 
 
-class Stall:
+class _Stall:
     """Notices that searches or solvers, which report their stops, no longer get anywhere."""
 
     def __init__(self, start: Reading) -> None:
@@ -153,7 +187,7 @@ class Stall:
 
 
 def penalties_of(engine: Engine) -> list[Reshaping]:
-    """A penalty moves the minimum, so the tolerances must see it. A homotopy does not."""
+    """The chain's penalties, such as L2Penalty. They move the minimum that the run looks for."""
     found = []
     for path, written in walk(engine.chain, solvers=False):
         stage = engine.stages.get(path)

@@ -1,11 +1,13 @@
 """`minimize`: where it ends, why, and at what cost."""
 
+import gc
 import math
 
 import numpy as np
 import pytest
 import scipy.optimize
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import optzero
 from scripts.benchmarks.solvers.mgh import PROBLEMS
@@ -222,3 +224,36 @@ def test_a_rejected_step_keeps_exact_hessians_of_a_returned_loss():
     chain = [{"Newton": {"hvp_method": "autograd"}}, {"TrustCG": {"max_evals": 1}}]
     assert optzero.minimize(lambda: loss(x), [x], chain=chain).converged
     assert x.tolist() == pytest.approx([1, 1])
+
+
+@pytest.mark.parametrize("preset", ["lbfgs", "adam", "levenberg_marquardt"])
+def test_a_closure_that_draws_has_new_numbers_at_each_step_as_in_a_plain_loop(preset):
+    def noisy(x):
+        return torch.randn(4, 8, dtype=x.dtype) @ x - 1
+
+    x, z = variable([0.0] * 8), variable([0.0] * 8)
+    torch.manual_seed(0)
+    result = optzero.minimize(lambda: noisy(x), [x], preset=preset, max_steps=12)
+    next_draw = torch.randn(3)
+    torch.manual_seed(0)
+    opt = optzero.build([z], preset=preset)
+    for _ in range(12):
+        opt.step(lambda: noisy(z))
+    assert (result.reason, x.tolist()) == ("max_steps", z.tolist())
+    assert result.loss == pytest.approx(noisy(z).square().sum().item())
+    assert torch.equal(torch.randn(3), next_draw)
+
+
+@pytest.mark.parametrize("preset", ["lbfgs", "newton_cg", "levenberg_marquardt"])
+def test_the_parameters_are_freed_without_the_collector(preset):
+    def minimized():
+        x = torch.ones(5, requires_grad=True)
+        optzero.minimize(lambda: (x - 2) ** 2, [x], preset=preset, max_steps=3, max_seconds=99)
+        return StorageWeakRef(x.untyped_storage())
+
+    minimized()  # Imports that are made at the first call may keep its frames.
+    gc.disable()
+    try:
+        assert minimized().expired()
+    finally:
+        gc.enable()

@@ -1,7 +1,6 @@
 """Curve fits under `minimize`: units, robust losses and error bars."""
 
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -167,12 +166,16 @@ def test_complex_residuals_count_by_their_squared_moduli(preset):
         optzero.minimize(lambda: closure().sum(), [b])
 
 
-@pytest.mark.parametrize(
-    ("preset", "count"), [("lbfgs", 1), ("adam", 1), ("levenberg_marquardt", 0)]
-)
-def test_a_loss_that_has_kept_an_axis_draws_one_warning(preset, count):
+@pytest.mark.parametrize("shape", [(1,), (1, 1)])
+@pytest.mark.parametrize("preset", ["lbfgs", "trust_newton", "newton_cg"])
+def test_a_result_of_one_entry_is_the_loss(preset, shape):
     x = variable([0.0])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        optzero.minimize(lambda: (x - 3) ** 2 - 5, [x], preset=preset, max_steps=3)
-    assert ["loss.squeeze()" in str(warning.message) for warning in caught] == [True] * count
+    result = optzero.minimize(lambda: ((x - 2) ** 2 - 3).view(shape), [x], preset=preset)
+    assert result.converged and (x.item(), result.loss) == pytest.approx((2, -3))
+
+
+@pytest.mark.parametrize("options", [{"preset": "levenberg_marquardt"}, {"loss": "soft_l1"}])
+def test_it_is_one_residual_where_only_residuals_will_do(options):
+    x = variable([0.0])
+    assert optzero.minimize(lambda: (x - 2) ** 2 - 3, [x], **options).converged
+    assert abs(x.item() - 2) == pytest.approx(3**0.5)

@@ -191,3 +191,42 @@ def test_the_default_steps_reach_the_last_turn_of_a_switch():
     )
     assert result.converged and result.steps > 500
     assert x.tolist() == pytest.approx([1, 1], abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    "bounds", [([0, 0], [10, 10]), ((0, 0), (10, 20)), [[0, 1], [5, 10]], [(0, 0), (10, 10)]]
+)
+def test_bounds_that_curve_fit_would_read_otherwise_are_refused_with_both_readings(bounds):
+    (a, b), (c, d) = bounds
+    with pytest.raises(optzero.ConfigError) as error:
+        optzero.minimize(lambda: 0, [variable(1.0), variable(1.0)], bounds=bounds)
+    assert f"within ({a}, {b})" in str(error.value)
+    assert f"bounds=[({a}, {c}), ({b}, {d})]" in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "bounds", [[(0, 1), (5, 10)], ((0, 1), (5, 10)), [(0, 0), (5, 10)], [[0, 1], [0, 2]]]
+)
+def test_pairs_that_leave_no_doubt_are_taken(bounds):
+    x, y = variable(0.0), variable(0.0)
+    optzero.minimize(lambda: -x - y, [x, y], bounds=bounds)
+    assert [x.item(), y.item()] == [upper for _, upper in bounds]
+
+
+@pytest.mark.parametrize("preset", ["levenberg_marquardt", "lbfgs", "bfgs", "trust_newton"])
+@pytest.mark.parametrize(
+    ("start", "slope", "upper"),
+    [(1, -0.3, False), (1, -0.3, True), (0, -0.3, False), (0, 0.3, False), (0, 0.3, True)],
+)
+def test_a_bound_on_which_the_derivative_is_infinite(preset, start, slope, upper):
+    """The best line `sqrt(u) t + b` is the data's own, or if that falls, level at their mean."""
+    t = torch.linspace(0, 1, 20, dtype=torch.float64)
+    x = variable([1.0 - start if upper else start, 2.0])
+    under_root = (lambda: 1 - x[0]) if upper else (lambda: x[0])
+    bounds = [(None, torch.tensor([1, math.inf]))] if upper else [(0, None)]
+    result = optzero.minimize(
+        lambda: under_root().sqrt() * t + x[1] - (1 + slope * t), [x], preset=preset, bounds=bounds
+    )
+    expected = [0, 0.85] if slope < 0 else [0.09, 1]
+    assert [under_root().item(), x[1].item()] == pytest.approx(expected, abs=1e-6)
+    assert result.converged
