@@ -46,7 +46,6 @@ class Trait(Flag):
     GUARDS = auto()  # Protects the nodes after it, so it belongs first.
     MATRICES = auto()  # Is given each weight with its outputs first, and each expert by itself.
     HOLDS_LR = auto()  # Its field `lr` is another way to write the config's.
-    OVERSHOOTS = auto()  # May give huge steps, unless another node sets their length.
     RESIDUALS = auto()  # Needs a closure that returns residuals.
     SUMS = auto()  # Combines entries only through `state`, so that they may lie on several ranks.
     ROWS = auto()  # A container that sees whole rows of an embedding, and skips unused ones.

@@ -207,6 +207,5 @@ def _needs_other_state(node: Node, changed: Node) -> bool:
         except (ValueError, LookupError):  # It does not take this shape.
             return set()
 
-    for_lint = (Trait.OVERSHOOTS, Trait.IGNORES_SCALE)
-    traits = [trait for trait in Trait.__members__.values() if trait not in for_lint]
+    traits = [trait for trait in Trait.__members__.values() if trait is not Trait.IGNORES_SCALE]
     return any(node.has(t) != changed.has(t) for t in traits) or not slots(changed) <= slots(node)

@@ -28,6 +28,7 @@ from optzero.linalg.roots import (
     power_step,
 )
 from optzero.linalg.sketch import deflation, nystrom
+from optzero.linalg.stale import growth
 from optzero.linalg.symmetric import add_gram_, symmetric_product
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "deflation",
     "eigenbasis",
     "finite",
+    "growth",
     "inverse_root",
     "leading_subspace",
     "length",

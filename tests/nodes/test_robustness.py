@@ -35,21 +35,6 @@ def test_every_example_trains(node):
     assert (model(x) - y).square().mean() < before
 
 
-@pytest.mark.parametrize(
-    ("chain", "warns"),
-    [
-        (["Shampoo"], True),
-        ([{"MatrixBlocks": ["Shampoo"]}, "HeavyBall"], True),
-        (["Shampoo", {"ClipNorm": 1.0}], False),
-        ([{"Graft": {"direction": "Shampoo", "magnitude": "Adam"}}], False),
-        ([{"Shampoo": {"update_freq": 1}}], False),
-    ],
-)
-def test_shampoo_with_nothing_to_bound_its_steps_draws_a_warning(chain, warns, recwarn):
-    optzero.Spec(chain=chain, lr=0.1)
-    assert ["too long" in str(warning.message) for warning in recwarn] == [True] * warns
-
-
 CONFIGS = {name: {"preset": name} for name in optzero.presets}
 CONFIGS |= {node.__name__: node.example for node in NODES}
 # These are meant to replace a NaN, or do not read that entry at all.

@@ -32,26 +32,52 @@ def ours(grads, **fields):
     return outputs({"Shampoo": {"reg": 0.01} | fields}, grads)
 
 
+def shortened(found, expected, freq):
+    """Each refresh gives the expected result, and each step between them at most its length."""
+    for step, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        share = min(1, np.linalg.norm(ours) / np.linalg.norm(theirs)) if step % freq else 1
+        close(ours, share * theirs)
+
+
 @pytest.mark.parametrize(
     ("shape", "axes"),
     [((5,), [0]), ((3, 4), [0, 1]), ((2, 3, 4), [0, 1, 2]), ((3, 1), [0]), ((3, 2500), [0])],
 )
 def test_each_axis_of_a_usable_size_has_a_root(shape, axes):
     grads = gradients(shape)
-    close(ours(grads, update_freq=3, merge_small=False), shampoo(grads, axes, 0.01, 3))
+    shortened(ours(grads, update_freq=3, merge_small=False), shampoo(grads, axes, 0.01, 3), 3)
 
 
 def test_decay_beta_exponent_and_inner():
     grads = gradients((3, 4))
     found = ours(grads, update_freq=2, decay=0.9, beta=0.8, exp_override=2, inner="Sign")
-    close(found, shampoo(grads, [0, 1], 0.01, 2, 0.72, 0.2, 2, np.sign(grads)))
+    shortened(found, shampoo(grads, [0, 1], 0.01, 2, 0.72, 0.2, 2, np.sign(grads)), 2)
 
 
 def test_the_smallest_axes_merge_and_two_are_left():
     grads = gradients((2, 7, 3))
     merged = shampoo(grads.transpose(0, 2, 1, 3).reshape(-1, 7, 6), [0, 1], 0.01)
-    close(ours(grads), merged.reshape(-1, 7, 2, 3).transpose(0, 2, 1, 3))
-    close(ours(grads, max_dim=5), shampoo(grads, [0, 2], 0.01))
+    shortened(ours(grads), merged.reshape(-1, 7, 2, 3).transpose(0, 2, 1, 3), 10)
+    shortened(ours(grads, max_dim=5), shampoo(grads, [0, 2], 0.01), 10)
+
+
+@pytest.mark.parametrize("freq", [2, 10, 100])
+@pytest.mark.parametrize("node", ["Shampoo", "FullMatrixAdagrad"])
+@pytest.mark.parametrize("shape", [(24,), (6, 24), (20, 18)])
+def test_stale_roots_give_steps_about_as_long_as_fresh_ones(node, shape, freq):
+    """Each gradient has rank one, so the early ones keep bringing new directions."""
+    rows, columns = gradients(shape[:-1] or (1,), 20), gradients(shape[-1:], 20, seed=1)
+    grads = np.einsum("ti,tj->tij", rows, columns).reshape(20, *shape)
+    stale, fresh = (
+        np.linalg.norm(outputs({node: {"update_freq": f}}, grads).reshape(20, -1), axis=1)
+        for f in (freq, 1)
+    )
+    assert (stale / fresh).max() < 4 and np.median(stale / fresh) > 0.5
+
+
+def test_stale_roots_of_settled_statistics_are_left_as_they_are():
+    grads = gradients((3, 4), count=40)
+    close(ours(grads)[10:], shampoo(grads, [0, 1], 0.01)[10:])
 
 
 @pytest.mark.parametrize(
@@ -67,7 +93,7 @@ def test_agrees_with_torchzero_whose_statistics_start_at_the_identity():
     grads = gradients((4, 4))
     peer = tz.m.Shampoo(precond_freq=3, merge_small=False)
     theirs = moves(lambda params: tz.Optimizer(params, peer), grads)
-    close(ours(grads, reg=1, update_freq=3), theirs)
+    shortened(ours(grads, reg=1, update_freq=3), theirs, 3)
 
 
 def break_eigh(monkeypatch, *dtypes):

@@ -110,23 +110,6 @@ def doubled_momentum(
                     )  # fmt: skip
 
 
-def _sets_length(node: Node) -> bool:
-    searches = node.has(Trait.PROBES | Trait.USES_LR)
-    return searches or node.has(Trait.CLIPS) or node.has(Trait.IGNORES_SCALE)
-
-
-def _overshooting(chain: Chain) -> Iterator[Node]:
-    """The nodes whose steps leave the chain with nothing to bound their length."""
-    for node in reversed(chain):
-        if node.has(Trait.OVERSHOOTS):
-            yield node
-        if _sets_length(node):
-            return
-        for _, marker, child in children(node):
-            if marker.role is Role.BRANCH or node.has(Trait.MODES):
-                yield from _overshooting(child)
-
-
 class Linter:
     """Reports errors and warnings about a chain. `place` says where a node was written."""
 
@@ -140,13 +123,6 @@ class Linter:
             self._findings.refuse(self._place(node), message)
         for node, message in (*doubled_momentum(chain), *doubtful(chain)):
             self._findings.warn(self._place(node), message)
-        for node in _overshooting(chain):
-            self._findings.warn(
-                self._place(node),
-                f"{label(node)} keeps its preconditioner for several steps, which can make early "
-                "steps thousands of times too long. Put it in a Graft, as the preset `shampoo` "
-                "does, put ClipNorm after it, or set its update_freq to 1.",
-            )
 
     def check(
         self,

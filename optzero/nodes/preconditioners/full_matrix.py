@@ -19,7 +19,7 @@ from optzero.authoring import (
     linalg,
     register,
 )
-from optzero.nodes.preconditioners.refresh import FAILURES, adopt, is_due
+from optzero.nodes.preconditioners.refresh import FAILURES, adopt, is_due, restrained
 from optzero.nodes.preconditioners.shampoo import OuterProducts
 
 
@@ -27,7 +27,8 @@ from optzero.nodes.preconditioners.shampoo import OuterProducts
 class FullMatrixAdagrad(OuterProducts, Dense):
     """Full-matrix Adagrad: `G^(-1/2) u`, with `G` the sum of `u uᵀ` over the flattened updates.
 
-    Duchi et al., 2011. Where `G` is singular, its null space is left out.
+    Duchi et al., 2011. Where `G` is singular, its null space is left out. Between changes of `G`,
+    a result's length is bounded as in Shampoo.
 
     - Duchi et al., 2011: <https://jmlr.org/papers/v12/duchi11a.html>
     """
@@ -58,12 +59,15 @@ class FullMatrixAdagrad(OuterProducts, Dense):
         return {"statistic": start, "root": identity(size), **FAILURES}
 
     def apply(self, update: Tensor, state: PerTensorState) -> Tensor:
-        if is_due(state.step, self.update_freq):
-            keep, gain = (0, 1) if self.init == "GGT" and state.step == 1 else self.weights()
-            linalg.add_gram_(state.statistic, update.reshape(len(update), -1, 1), keep, gain)
-            power = partial(
-                linalg.inverse_root, root=2 if self.sqrt else 1, pseudo=self.init != "identity"
-            )
+        keep, gain = (0, 1) if self.init == "GGT" and state.step == 1 else self.weights()
+        column, root = update.reshape(len(update), -1, 1), 2 if self.sqrt else 1
+        if fresh := is_due(state.step, self.update_freq):
+            linalg.add_gram_(state.statistic, column, keep, gain)
+            power = partial(linalg.inverse_root, root=root, pseudo=self.init != "identity")
             adopt(self, state, [state.root], [state.share(power, state.statistic)])
         result: Tensor = state.root.bmm(state.inner.reshape(len(update), -1, 1))
+        if not fresh:
+            present = state.statistic.clone()
+            linalg.add_gram_(present, column, keep, gain)
+            result = restrained(result, [linalg.growth(present, state.root, root, result)], root)
         return result.view(update.shape)

@@ -10,11 +10,23 @@ from optzero.authoring import Node, State, full, label, linalg
 FAILURES = {"failures": full(0, (), torch.int32)}
 """The slot in which `succeeded` counts each tensor's failed factorisations in a row."""
 _PATIENCE = 3
+_SLACK = 2
 
 
 def is_due(step: int, every: int) -> bool:
     """True at steps 1, `1 + every`, and so on."""
     return (step - 1) % every == 0
+
+
+def restrained(result: Tensor, growths: Sequence[Tensor], root: float) -> Tensor:
+    """Shortens each result of stale roots to about twice what fresh ones would give, at most.
+
+    A stale root takes a direction that is new since it was computed for a rare one, and amplifies
+    it without limit. `growths` has the `linalg.growth` of each statistic along the result.
+    """
+    factor = _SLACK * torch.stack(list(growths)).pow(-1 / root).prod(0)
+    # A result of zeros has no direction, and so a growth of NaN.
+    return result * factor.where(factor < 1, 1).view(-1, *[1] * (result.ndim - 1))
 
 
 def succeeded(node: Node, state: State, results: Sequence[Tensor]) -> Tensor:

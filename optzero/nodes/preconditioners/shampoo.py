@@ -24,7 +24,7 @@ from optzero.authoring import (
     register,
     zeros,
 )
-from optzero.nodes.preconditioners.refresh import FAILURES, adopt, is_due
+from optzero.nodes.preconditioners.refresh import FAILURES, adopt, is_due, restrained
 
 
 class OuterProducts(PerTensor):
@@ -53,8 +53,9 @@ class Shampoo(OuterProducts):
     which is raised to `-1/(2k)`. A tensor with no such axis gets diagonal Adagrad. A factorisation
     that fails is retried in float64; then the last root is kept; the third in a row is an error.
 
-    Early statistics lack most directions, and roots that are kept for several steps amplify those
-    by up to `reg^(-1/2)`. So graft or clip the result, or set `update_freq` to 1.
+    Roots that are kept for several steps amplify directions that are new since, by up to
+    `reg^(-1/2)`. So between refreshes a result keeps its direction, and is shortened to at most
+    about twice the length that fresh roots would give.
 
     - Gupta et al., 2018: <https://arxiv.org/abs/1802.09568>
     """
@@ -71,11 +72,9 @@ class Shampoo(OuterProducts):
     precondition_1d: bool = Field(True, description="Whether vectors get a matrix, or Adagrad.")
     adagrad_eps: Epsilon = Field(1e-8, description="Added to the root in diagonal Adagrad.")
     traits = Trait.IGNORES_SCALE | Trait.MATRICES
-    example = {"lr": 0.1, "chain": [{"Shampoo": {"update_freq": 1}}]}
+    example = {"lr": 0.1, "chain": ["Shampoo"]}
 
     def has(self, trait: Trait) -> bool:
-        if trait is Trait.OVERSHOOTS:
-            return self.update_freq > 2 and self.reg < 0.01
         return super().has(trait) and not (trait is Trait.IGNORES_SCALE and self.exp_override)
 
     def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
@@ -97,14 +96,21 @@ class Shampoo(OuterProducts):
         merged = update.permute(order).reshape(-1, *sizes)
         for axis, statistic in zip(axes, statistics, strict=True):
             linalg.add_gram_(statistic, linalg.unfolded(merged, axis), keep, gain)
-        if is_due(state.step, self.update_freq):
-            power = partial(linalg.inverse_root, root=self.exp_override or 2 * len(axes))
+        order_of_root = self.exp_override or 2 * len(axes)
+        if fresh := is_due(state.step, self.update_freq):
+            power = partial(linalg.inverse_root, root=order_of_root)
             adopt(self, state, roots, [state.share(power, matrix) for matrix in statistics])
 
         permuted = state.inner.permute(order)
         result: Tensor = permuted.reshape(-1, *sizes)
         for axis, root in zip(axes, roots, strict=True):
             result = linalg.multiplied(result, root, axis)
+        if not fresh:
+            growths = [
+                linalg.growth(statistic, root, order_of_root, linalg.unfolded(result, axis))
+                for axis, statistic, root in zip(axes, statistics, roots, strict=True)
+            ]
+            result = restrained(result, growths, order_of_root)
         return result.reshape(permuted.shape).movedim(tuple(range(len(order))), order)
 
     def _layout(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...], list[int]]:
