@@ -8,8 +8,24 @@ from torch import Tensor
 from optzero.authoring import Beta, Epsilon, Pointwise, PointwiseState, Slot, Trait, register, zeros
 
 
+class Moments(Pointwise):
+    """The base of Adam and its relatives, which keep moving averages of `u` and of `u²`."""
+
+    beta1: Beta = Field(0.9, description="Decay of the mean.")
+    beta2: Beta = Field(0.999, description="Decay of the mean square.")
+    eps: Epsilon = Field(1e-8, description="Added to the root.")
+    words = {"betas": ("beta1", "beta2"), "eps": "eps"}
+    traits = Trait.IGNORES_SCALE
+    slots = {"mean": zeros.rotated, "mean_square": zeros.reordered}
+
+    def average(self, update: Tensor, state: PointwiseState) -> None:
+        """Adds an input to both averages."""
+        state.mean.lerp_(update, 1 - self.beta1)
+        state.mean_square.mul_(self.beta2).addcmul_(update, update, value=1 - self.beta2)
+
+
 @register
-class Adam(Pointwise):
+class Adam(Moments):
     """`m / (sqrt(v) + eps)`, with `m` and `v` the debiased averages of `u` and `u²`.
 
     Kingma and Ba, 2015; `amsgrad` is from Reddi et al., 2018. Equal to `torch.optim.Adam`.
@@ -18,16 +34,10 @@ class Adam(Pointwise):
     - Reddi et al., 2018: <https://arxiv.org/abs/1904.09237>
     """
 
-    beta1: Beta = Field(0.9, description="Decay of the mean.")
-    beta2: Beta = Field(0.999, description="Decay of the mean square.")
-    eps: Epsilon = Field(1e-8, description="Added to the root.")
     amsgrad: bool = Field(False, description="Whether to use the largest mean square so far.")
     debias_eps: bool = Field(
         False, description="Whether `eps` is added before debiasing, as in torch's SparseAdam."
     )
-    words = {"betas": ("beta1", "beta2"), "eps": "eps"}
-    traits = Trait.IGNORES_SCALE
-    slots = {"mean": zeros.rotated, "mean_square": zeros.reordered}
 
     def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
         return {**self.slots, "peak": zeros.reordered} if self.amsgrad else self.slots
@@ -38,8 +48,7 @@ class Adam(Pointwise):
         return {"scale": root / (1 - self.beta1**state.step), "floor": floor}
 
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
-        state.mean.lerp_(update, 1 - self.beta1)
-        state.mean_square.mul_(self.beta2).addcmul_(update, update, value=1 - self.beta2)
+        self.average(update, state)
         square = state.peak.clamp_(min=state.mean_square) if self.amsgrad else state.mean_square
         return (state.mean / square.sqrt().add_(state.floor)).mul_(state.scale)
 

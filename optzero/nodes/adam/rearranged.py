@@ -17,21 +17,16 @@ from optzero.authoring import (
     register,
     zeros,
 )
+from optzero.nodes.adam.adam import Moments
 
 
-class _TwoAverages(Pointwise):
-    beta1: Beta = Field(0.9, description="Decay of the mean.")
-    beta2: Beta = Field(0.999, description="Decay of the mean square.")
-    words = {"betas": ("beta1", "beta2"), "eps": "eps"}
-    traits = Trait.IGNORES_SCALE
-    slots = {"mean": zeros.rotated, "mean_square": zeros.reordered}
-
+class _Debiased(Moments):
     def coefficients(self, state: PointwiseState) -> dict[str, float]:
         return {"bias1": 1 - self.beta1**state.step, "bias2": 1 - self.beta2**state.step}
 
 
 @register
-class LaProp(_TwoAverages):
+class LaProp(_Debiased):
     """The debiased average of `u / (sqrt(v) + eps)`, with `v` the debiased average of `u²`.
 
     Adam in the other order: it divides first, and averages then. Ziyin et al., 2020.
@@ -46,8 +41,8 @@ class LaProp(_TwoAverages):
 
 
 @register
-class CenteredAdam(_TwoAverages):
-    """Adam that divides by the spread of `u` around its mean `m`: `v` averages `(u - m)²`.
+class CenteredAdam(_Debiased):
+    """Adam that divides by the deviation of `u` from its mean `m`: `v` averages `(u - m)²`.
 
     This is AdaBelief (Zhuang et al., 2020). As there, `eps` is also added to `v` at each step.
 
@@ -64,7 +59,7 @@ class CenteredAdam(_TwoAverages):
 
 
 @register
-class ADOPT(_TwoAverages):
+class ADOPT(Moments):
     """The average of `u / max(sqrt(v), eps)`, with `v` the average of the *earlier* `u²`.
 
     The first step only sets `v = u²`, and gives zero. Before it is averaged, the quotient is
@@ -85,13 +80,10 @@ class ADOPT(_TwoAverages):
 
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
         root = state.mean_square.sqrt().clamp_(min=self.eps)
-        root = root.clamp_(
-            min=torch.finfo(update.dtype).tiny
-        )  # The first root is 0, as eps may be.
+        root.clamp_(min=torch.finfo(update.dtype).tiny)  # The first root is 0, as eps may be.
         state.mean.lerp_((update / root).clamp_(-state.bound, state.bound), 1 - self.beta1)
         state.mean_square.lerp_(update.square(), state.rate)
-        mean: Tensor = state.mean
-        return mean
+        return state.mean
 
 
 @register

@@ -17,22 +17,11 @@ from optzero.authoring import (
     register,
     zeros,
 )
-
-
-class _TwoMoments(Pointwise):
-    beta1: Beta = Field(0.9, description="Decay of the mean.")
-    beta2: Beta = Field(0.999, description="Decay of the mean square.")
-    eps: Epsilon = Field(1e-8, description="Added to the root.")
-    words = {"betas": ("beta1", "beta2"), "eps": "eps"}
-    slots = {"mean": zeros.rotated, "mean_square": zeros.reordered}
-
-    def _average(self, update: Tensor, state: PointwiseState) -> None:
-        state.mean.lerp_(update, 1 - self.beta1)
-        state.mean_square.mul_(self.beta2).addcmul_(update, update, value=1 - self.beta2)
+from optzero.nodes.adam.adam import Moments
 
 
 @register
-class NAdam(_TwoMoments):
+class NAdam(Moments):
     """Adam whose numerator looks one step ahead: `mu' m / (1 - P mu') + (1 - mu) u / (1 - P)`.
 
     `mu = beta1 * (1 - 0.96^(t * momentum_decay) / 2)`, `mu'` is its next value, and `P` the product
@@ -44,8 +33,7 @@ class NAdam(_TwoMoments):
     momentum_decay: Annotated[float, SearchRange(1e-4, 0.1, log=True)] = Field(
         4e-3, ge=0, description="How fast the momentum rises from half of `beta1` to all of it."
     )
-    traits = Trait.IGNORES_SCALE
-    slots = {**_TwoMoments.slots, "mu_product": number(1.0)}
+    slots = {**Moments.slots, "mu_product": number(1.0)}
 
     def coefficients(self, state: PointwiseState) -> dict[str, float]:
         mu, next_mu = (
@@ -61,13 +49,13 @@ class NAdam(_TwoMoments):
         }
 
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
-        self._average(update, state)
+        self.average(update, state)
         ahead = (state.mean * state.of_mean).add_(update, alpha=state.of_update)
         return ahead.div_(state.mean_square.sqrt().add_(state.floor))
 
 
 @register
-class RAdam(_TwoMoments):
+class RAdam(Moments):
     """Adam, scaled down while its mean square rests on few samples: a warmup with no setting.
 
     Until the effective number of samples passes 5, it gives the debiased mean alone.
@@ -75,6 +63,8 @@ class RAdam(_TwoMoments):
 
     - Liu et al., 2020: <https://arxiv.org/abs/1908.03265>
     """
+
+    traits = Trait.NONE  # Its first steps are in proportion to the input.
 
     def coefficients(self, state: PointwiseState) -> dict[str, float]:
         bias1, bias2 = 1 - self.beta1**state.step, 1 - self.beta2**state.step
@@ -87,7 +77,7 @@ class RAdam(_TwoMoments):
         return {"of_root": of_root, "floor": self.eps * of_root}
 
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
-        self._average(update, state)
+        self.average(update, state)
         return state.mean / state.mean_square.sqrt().mul_(state.of_root).add_(state.floor)
 
 

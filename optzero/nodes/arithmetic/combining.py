@@ -129,8 +129,7 @@ class WeightedSum(_Combination):
 
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
         terms = [x * share for x, share in zip(state.inputs, state.shares, strict=True)]
-        total: Tensor = sum(terms[1:], terms[0])
-        return total
+        return sum(terms[1:], terms[0])
 
 
 @register

@@ -152,8 +152,7 @@ class CustomUnaryOperation(Pointwise):
         return name
 
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
-        result: Tensor = getattr(torch, self.name)(update)
-        return result
+        return getattr(torch, self.name)(update)
 
 
 @register
@@ -165,8 +164,7 @@ class UnaryParameterwiseLambda(PerTensor):
     example = {"lr": 0.01, "chain": [{"UnaryParameterwiseLambda": "tanh"}]}
 
     def apply(self, update: Tensor, state: PerTensorState) -> Tensor:
-        result: Tensor = self.fn(update.clone(memory_format=torch.contiguous_format))
-        return result
+        return self.fn(update.clone(memory_format=torch.contiguous_format))
 
 
 @register

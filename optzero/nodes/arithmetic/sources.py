@@ -57,8 +57,7 @@ class Grad(Pointwise):
     example = {"lr": 0.01, "chain": ["Adam", {"Add": "Grad"}]}
 
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
-        grad: Tensor = state.grad
-        return grad
+        return state.grad
 
 
 @register
@@ -69,8 +68,7 @@ class Params(Pointwise):
     example = {"lr": 0.01, "chain": [{"Add": [["Params", {"Mul": 0.1}]]}]}
 
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
-        param: Tensor = state.param
-        return param.clone()  # The step writes to the parameters while it reads the update.
+        return state.param.clone()  # The step writes to the parameters while it reads the update.
 
 
 @register

@@ -68,8 +68,7 @@ class _Turns(Container):
         return list(accumulate([self.steps] * turns if isinstance(self.steps, int) else self.steps))
 
     def run(self, flow: Flow, state: ContainerState) -> Flow:
-        result: Flow = state.modules[self.current(state.step)](flow)
-        return result
+        return state.modules[self.current(state.step)](flow)
 
 
 @register

@@ -170,9 +170,7 @@ class EMANesterov(Pointwise):
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
         moved = (state.displacement * state.last_lead).sub_(state.modules)
         state.displacement.lerp_(moved, 1 - self.beta)
-        step: Tensor = state.modules.sub(state.displacement, alpha=self.lookahead)
-        return step
+        return state.modules.sub(state.displacement, alpha=self.lookahead)
 
     def to_evaluation(self, state: PointwiseState) -> Tensor:
-        offset: Tensor = state.displacement * state.lead
-        return offset
+        return state.displacement * state.lead

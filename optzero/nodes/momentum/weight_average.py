@@ -41,5 +41,4 @@ class WeightEMA(Proximal):
         return param
 
     def to_evaluation(self, state: ProximalState) -> Tensor:
-        offset: Tensor = state.lead * self.blend
-        return offset
+        return state.lead * self.blend

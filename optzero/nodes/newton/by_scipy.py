@@ -110,11 +110,11 @@ def _solved(
         return vector.to("cpu", torch.float64, copy=True).numpy()
 
     def matvec(vector: Any) -> Any:
-        image = torch.tensor(vector).reshape(-1).to(target)
-        image = product(image) if image.any() else image
-        if not image.isfinite().all():
+        result = torch.tensor(vector).reshape(-1).to(target)
+        result = product(result) if result.any() else result
+        if not result.isfinite().all():
             raise FloatingPointError  # Some solvers would go on to their last iteration.
-        return on_host(image)
+        return on_host(result)
 
     operator = linalg.LinearOperator((len(target),) * 2, matvec, matvec, dtype=numpy.float64)
     try:

@@ -68,9 +68,8 @@ class RadialBrake(PerTensor):
         step, weights = update.reshape(len(update), -1), state.param.reshape(len(update), -1)
         square = _dot(weights, weights)
         along = torch.where(square == 0, 0, _dot(step, weights) / square)
-        braked = torch.where(
-            along < 0, along * self.outward, along * self.inward
-        )  # It is subtracted.
+        # The step is subtracted, so a negative part along `p` leads outward.
+        braked = torch.where(along < 0, along * self.outward, along * self.inward)
         result = step.addcmul(weights, braked - along)
         if self.pin:
             lr, across = state.pending_lr, step.addcmul(weights, along, value=-1)

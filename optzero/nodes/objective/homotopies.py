@@ -99,8 +99,7 @@ class LambdaHomotopy(_Homotopy):
     example = {"lr": 0.01, "chain": [{"LambdaHomotopy": "log1p"}]}
 
     def transform(self, loss: Tensor, start: Tensor) -> Tensor:
-        value: Tensor = self.fn(loss.clone())  # It may work in place.
-        return value
+        return self.fn(loss.clone())  # It may work in place.
 
 
 @register

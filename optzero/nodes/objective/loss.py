@@ -43,8 +43,7 @@ class _ScaleByLoss(_ByLoss):
     min_value: Epsilon = Field(1e-16, description="Floor on `abs(alpha * f)`.")
 
     def factor(self, state: PointwiseState) -> Tensor:
-        loss: Tensor = state.loss
-        return (loss * self.alpha).abs().clamp(min=self.min_value)
+        return (state.loss * self.alpha).abs().clamp(min=self.min_value)
 
 
 @register

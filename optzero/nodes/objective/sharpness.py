@@ -45,8 +45,7 @@ class SAM(Reshaping):
         return self._on_sphere(at.gradient, state)
 
     def _on_sphere(self, vector: Tensor, state: WholeVectorState) -> Tensor:
-        norm: Tensor = state.norm(vector)
-        return vector * (self.rho / norm.clamp(min=self.eps))
+        return vector * (self.rho / state.norm(vector).clamp(min=self.eps))
 
 
 @register
@@ -97,5 +96,4 @@ class MomentumSAM(Pointwise):
         return step
 
     def to_evaluation(self, state: PointwiseState) -> Tensor:
-        offset: Tensor = state.displacement
-        return offset
+        return state.displacement

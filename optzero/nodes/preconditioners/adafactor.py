@@ -21,6 +21,7 @@ from optzero.authoring import (
     register,
     zeros,
 )
+from optzero.nodes.preconditioners.bases import rms
 
 
 @register
@@ -83,9 +84,9 @@ class Adafactor(PerTensor):
             variance = rows / rows.mean(2, keepdim=True).clamp_(min=floor) * columns
         result: Tensor = variance.clamp_(min=floor**2).rsqrt_().view(update.shape).mul_(update)
         if not self.relative:
-            return result.div_((_rms(result) / self.d).clamp_(min=1))
-        size = _rms(state.param).clamp_(min=self.eps2) * min(state.lr, state.step**-0.5)
-        result.mul_(size / (_rms(result) / self.d).clamp_(min=1))
+            return result.div_((rms(result) / self.d).clamp_(min=1))
+        size = rms(state.param).clamp_(min=self.eps2) * min(state.lr, state.step**-0.5)
+        result.mul_(size / (rms(result) / self.d).clamp_(min=1))
         if self.weight_decay:
             result.add_(state.param, alpha=state.lr * self.weight_decay)
         return result
@@ -95,8 +96,3 @@ class Adafactor(PerTensor):
         if self.factored == "matrix":
             return 1, *linalg.matrix_shape(shape)
         return math.prod(shape[:-2]), shape[-2], shape[-1]
-
-
-def _rms(stack: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(stack.reshape(len(stack), -1), dim=1)
-    return norms.div_(stack[0].numel() ** 0.5).view(-1, *[1] * (stack.ndim - 1))

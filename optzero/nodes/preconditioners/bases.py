@@ -102,6 +102,12 @@ def stacked(slot: Tensor) -> Tensor:
     return slot if slot.ndim == 3 else slot[None]
 
 
+def rms(stack: Tensor) -> Tensor:
+    """The root mean square of each tensor in a stack, shaped to broadcast over the stack."""
+    norms = torch.linalg.vector_norm(stack.reshape(len(stack), -1), dim=1)
+    return norms.div_(stack[0].numel() ** 0.5).view(-1, *[1] * (stack.ndim - 1))
+
+
 def into(bases: Sides, matrices: Tensor) -> Tensor:
     """Rotates matrices into the eigenbasis: `Q_Lᵀ U Q_R`."""
     return out_of({side: basis.mT for side, basis in bases.items()}, matrices)

@@ -50,9 +50,7 @@ class Dion(PerTensor):
         if state.step == 1:
             state.right = state.sample("normal", state.right)
         buffer = linalg.as_matrices(state.velocity.add_(update))
-        scaled = linalg.peak_scaled(
-            buffer
-        )  # So that the lengths below neither over- nor underflow.
+        scaled = linalg.peak_scaled(buffer)  # So that no length below over- or underflows.
         left = state.share(linalg.orthonormalized, scaled.bmm(state.right))
         right = scaled.mT.bmm(left)
         buffer.baddbmm_(left, right.mT * buffer.abs().amax((1, 2), True), alpha=self.momentum - 1)

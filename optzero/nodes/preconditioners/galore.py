@@ -84,10 +84,10 @@ class GaLore(Projection):
         return [state.basis @ matrix if _is_wide(state.shapes[0]) else matrix @ state.basis.T]
 
     def up(self, tensors: list[Tensor], state: ProjectionState) -> list[Tensor]:
-        (image,), (shape,) = tensors, state.shapes
+        (small,), (shape,) = tensors, state.shapes
         if not _is_matrix(shape):
             return tensors
-        return [(state.basis.T @ image if _is_wide(shape) else image @ state.basis).view(shape)]
+        return [(state.basis.T @ small if _is_wide(shape) else small @ state.basis).view(shape)]
 
 
 def _completed(basis: Tensor, matrix: Tensor) -> Tensor:

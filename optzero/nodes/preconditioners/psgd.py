@@ -22,6 +22,7 @@ from optzero.authoring import (
     linalg,
     register,
 )
+from optzero.nodes.preconditioners.bases import rms
 from optzero.nodes.preconditioners.refresh import FAILURES, adopt, is_due
 from optzero.nodes.preconditioners.whitening import fitted, sandwiched, solved, squared
 
@@ -75,11 +76,11 @@ class PSGDKron(PerTensor):
             state.preconditioner0, linalg.as_matrices(state.inner), state.preconditioner1
         )
         if self.max_rms is not None:
-            result.div_((_rms(result) / self.max_rms).clamp_(min=1))
+            result.div_((rms(result) / self.max_rms).clamp_(min=1))
         return result.reshape(update.shape)
 
     def _fit(self, matrices: Tensor, state: PerTensorState) -> None:
-        left, right, size = state.factor0, state.factor1, _rms(matrices)
+        left, right, size = state.factor0, state.factor1, rms(matrices)
         if state.step == 1:
             scale = size.where(size > self.damping, 1).pow_(-0.25)
             left, right = left * scale, right * scale
@@ -99,8 +100,3 @@ class PSGDKron(PerTensor):
             squared(state.factor0),
             squared(state.factor1),
         )
-
-
-def _rms(matrices: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    return norms.div_(matrices[0].numel() ** 0.5)

@@ -51,5 +51,4 @@ class DoG(Pointwise):
         least = self.first_distance * (1 + start.sqrt())
         state.distance = state.distance.maximum(moved.sqrt()).maximum(least)
         state.squares = state.squares + square
-        result: Tensor = update * (state.distance / (state.squares + self.eps).sqrt())
-        return result
+        return update * (state.distance / (state.squares + self.eps).sqrt())
