@@ -66,7 +66,7 @@ def header(target: Target, progress: Progress, params: Sequence[Tensor] | None =
     positions = {tensor: position for position, tensor in enumerate(as_passed if known else ())}
     blueprint, config = resolved.blueprint, None
     with suppress(ConfigError):
-        config = as_data(resolved.keywords)
+        config = {k: v for k, v in as_data(resolved.keywords).items() if k != "monitor"}
     return {
         "format": FORMAT,
         "config": config,

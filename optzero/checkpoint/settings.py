@@ -105,9 +105,9 @@ def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any], *groups: Gro
 
 
 def saved_config(theirs: Mapping[str, Any], ours: Resolved) -> Resolved:
-    """The checkpoint's config. `compile`, `buckets`, `on_load` and what no file can name stay.
+    """The checkpoint's config, with our `compile`, `buckets`, `on_load` and `monitor`.
 
-    A node that has no entry in `theirs` keeps its own fields.
+    What no file can name stays too, and a node that has no entry in `theirs` keeps its own fields.
     """
     entries = {node["path"]: node for node in theirs["chain"]}
 
@@ -133,7 +133,7 @@ def saved_config(theirs: Mapping[str, Any], ours: Resolved) -> Resolved:
         "chain": list(rebuilt(ours.blueprint.chain, "")),
         "groups": plain(ours.keywords.get("groups", [])),
     }
-    here = {name: ours.keywords.get(name) for name in ("buckets", "on_load")}
+    here = {name: ours.keywords.get(name) for name in ("buckets", "on_load", "monitor")}
     here["compile"] = ours.blueprint.compile
     return replace(resolve(Document(config | here)), written=ours.written)
 

@@ -59,6 +59,7 @@ class Blueprint:
     schedules: Schedules = field(default_factory=dict)
     total_steps: int | Literal["auto"] | None = None
     on_load: Literal["checkpoint", "config"] = "checkpoint"
+    monitor: int | None = field(default=None, compare=False)
     host: Host | None = field(default=None, compare=False)
 
     def scheduled(self) -> list[str]:

@@ -20,6 +20,7 @@ class Slot:
     exact: bool = False  # Whether it keeps its precision under a narrower `state_dtype`.
     holds_position: bool = False
     shared: bool = False
+    is_reported: bool = False
     on_turn: Literal["rotate", "reorder"] | None = None
     """What becomes of it when the basis of an `Eigenbasis` around its node turns."""
 
@@ -37,6 +38,11 @@ class Slot:
     def positional(self) -> "Slot":
         """This slot, declared to hold weights or a way from them, for which 8 bits are too few."""
         return replace(self, holds_position=True)
+
+    @property
+    def reported(self) -> "Slot":
+        """This `scalar` or `number`, declared to be of interest to a monitor."""
+        return replace(self, is_reported=True)
 
     def start(self, buffer: Tensor) -> None:
         """Writes the initial value."""

@@ -25,6 +25,7 @@ class Stop(str, Enum):
     NON_FINITE_CURVATURE = "non_finite_curvature"  # The curvature is not finite.
     ACCUMULATING = "accumulating"  # Gradients are still being added up.
     NON_FINITE_GRADIENT = "non-finite gradient"  # A guard has skipped the step.
+    SPIKE = "spike"  # A guard has skipped the step, as its gradient was far larger than usual.
 
     def __str__(self) -> str:
         return str(self.value)

@@ -1,7 +1,7 @@
 """Turns a chain of nodes into a sequence of stages for some parameters."""
 
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import takewhile, zip_longest
 
 from optzero.core.constraints import acts, top_search
 from optzero.core.flow import Flow
@@ -19,7 +19,6 @@ from optzero.core.node import Chain, Node, Trait, any_has, label, walk
 from optzero.engine.constraints.stages import Deferred, Landing
 from optzero.engine.fused.nodes import fusable, is_short
 from optzero.engine.fused.stage import FusedStage
-from optzero.engine.monitor import Monitor
 from optzero.engine.stages.container import ContainerStage
 from optzero.engine.stages.owned import Owned
 from optzero.engine.stages.per_tensor import PerTensorStage
@@ -52,18 +51,19 @@ class BoundChain(InTurn):
         sites = [Site(node, f"{at}{i}", in_solver) for i, node in enumerate(chain)]
         proximal = [path for path, node in walk(chain) if isinstance(node, Proximal)]
         searched = top_search(chain) is not None
-        tail = _fusable_tail(sites) if final and not (runtime.monitor or searched) else []
+        tail = _fusable_tail(sites) if final and not searched else []
         defers = len(tail) < len(proximal)
         head = sites if defers else sites[: len(sites) - len(tail)]
         sharded = any(param.sharding for param in params)
-        runs = _runs(head, runtime.monitor is None, sharded) if params else []
-        if sharded and not runtime.monitor and _ride_along(runtime, params, runs):
+        runs = _runs(head, sharded) if params else []
+        if sharded and _ride_along(runtime, params, runs):
             runs[:2] = [runs[0] + runs[1]]
         subtracts = bool(params) and final and not defers
         if subtracts:
-            if runtime.monitor or not runs or not runs_as(runs[-1][-1].node, Pointwise):
+            if not runs or not runs_as(runs[-1][-1].node, Pointwise):
                 runs.append([])
             runs[-1] += tail
+        self._runs = runs
         for run in runs:
             last = subtracts and run is runs[-1]
             if last or runs_as(run[-1].node, Pointwise):
@@ -74,13 +74,24 @@ class BoundChain(InTurn):
                     stage.overwrites = isinstance(self.children[-1], FusedStage)
             else:
                 stage = self._bind(run[0], sites[sites.index(run[0]) + 1 :])
-            if runtime.monitor and run and not in_solver:
-                stage = _Watched(runtime.monitor, run[0], stage)
             self.children.append(stage)
         if params and final and defers:
             places = list(self.descendants(Deferred))
             places = [p for p in places if not (searched and _is_penalty(p.site.node))]
             self.children.append(Landing(runtime, params, places))
+
+    def __call__(self, flow: Flow) -> Flow:
+        if (watch := self.runtime.watch) is None:
+            for stage in self.children:
+                flow = stage(flow)
+            return flow
+        for stage, run in zip_longest(self.children, self._runs, fillvalue=None):
+            assert stage is not None
+            if isinstance(stage, FusedStage):  # It shows its nodes' outputs itself.
+                flow = watch.timed(stage.sites, stage, flow, self.params)
+            else:
+                flow = watch.around(run or (), stage, flow, self.params)
+        return flow
 
     def _bind(self, site: Site, later: Sequence[Site]) -> Stage:
         """The stage for a node of any other kind. `later` are the nodes after it."""
@@ -116,17 +127,6 @@ def _kind(runtime: Runtime, params: Sequence[Param], site: Site) -> Stage:
     return kind(runtime, params, site)
 
 
-class _Watched(InTurn):
-    """Shows a monitor the output and the time of a node's stage."""
-
-    def __init__(self, monitor: Monitor, site: Site, stage: Stage) -> None:
-        super().__init__(stage.runtime, stage.params, [stage])
-        self._monitor, self._site = monitor, site
-
-    def __call__(self, flow: Flow) -> Flow:
-        return self._monitor.watch(self._site, self.params, self.children[0], flow)
-
-
 def _sees_each_tensor(node: Node) -> bool:
     shaped = runs_as(node, PerTensor) or isinstance(node, Projection)
     return shaped and not sees_all_parameters(node)
@@ -154,7 +154,7 @@ def _fusable_tail(sites: Sequence[Site]) -> list[Site]:
     return list(tail)[::-1]
 
 
-def _runs(sites: Sequence[Site], fuse: bool, sharded: bool) -> list[list[Site]]:
+def _runs(sites: Sequence[Site], sharded: bool) -> list[list[Site]]:
     """Groups consecutive pointwise nodes, and leaves every other node in a list of its own.
 
     If the parameters are `sharded`, nodes that see them alike also share a trip to their owners.
@@ -169,7 +169,7 @@ def _runs(sites: Sequence[Site], fuse: bool, sharded: bool) -> list[list[Site]]:
 
     runs: list[list[Site]] = []
     for site in sites:
-        if fuse and runs and joins(runs[-1], site.node):
+        if runs and joins(runs[-1], site.node):
             runs[-1].append(site)
         else:
             runs.append([site])

@@ -28,7 +28,6 @@ from optzero.engine.constraints.orthant import Orthant
 from optzero.engine.constraints.region import Interval, Region
 from optzero.engine.distributed import local
 from optzero.engine.fused.blocks import sizes_for
-from optzero.engine.monitor import Monitor
 from optzero.engine.run_info import RunInfo
 from optzero.engine.stages.owned import Owned
 from optzero.engine.stages.stage import Runtime, Stage, runs_as
@@ -65,7 +64,6 @@ class Engine:
         hyperparameters: Hyperparameters,
         run_info: RunInfo,
         statistics: Callable[[], list[Tensor]],
-        monitor: Monitor | None = None,
         former: "Engine | None" = None,
     ) -> None:
         self.chain = blueprint.chain
@@ -92,8 +90,7 @@ class Engine:
             run_info.replicas.of(self._leaves),
             BoundChain,
             blueprint.seed,
-            compiled and not monitor,
-            monitor,
+            compiled,
             buckets=blueprint.buckets,
             sparse=any_has(blueprint.chain, Trait.ROWS),
         )
@@ -114,7 +111,7 @@ class Engine:
             nodes = (node for _, node in walk(blueprint.chain, solvers=False))
             return next((label(node) for node in nodes if node.has(trait)), None)
 
-        lazy = first(Trait.ROWS) and not (monitor or first(Trait.LOSS))
+        lazy = first(Trait.ROWS) and not first(Trait.LOSS)
         self._info = ClosureInfo(
             params,
             data=[as_real(local(leaf).data) for leaf in self._leaves],
@@ -210,8 +207,6 @@ class Engine:
             store.dither.seek(runtime.hyperparameters.coming_step)
         if paused := runtime.hyperparameters.paused:
             point.pause([param.groups[0] in paused for param in self.params])
-        if runtime.monitor:
-            runtime.monitor.begin(self.params, None if info.estimates else point.grads)
         try:
             for stage in self._owned:
                 stage.gather_state()

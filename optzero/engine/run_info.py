@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from optzero.engine.distributed.replicas import Replicas
+from optzero.engine.watch import Watch
 
 
 @dataclass
@@ -14,6 +15,8 @@ class RunInfo:
     repeatable: bool = False
     """Whether the closure is the same function at every step, as it is under `minimize`."""
     replicas: Replicas = field(default_factory=Replicas)
+    watch: Watch | None = None
+    """During a step that a monitor looks at: where the stages note what they see."""
     warned_of_differences: bool = False
     warned_of_sparsity: bool = False
 

@@ -30,6 +30,14 @@ copy_all: Callable[[Sequence[Tensor], Sequence[Tensor]], Any] = (
 )
 """Copies many tensors in one call. Without torch's own, it is a slower loop."""
 
+
+def _norms_one_by_one(tensors: Sequence[Tensor], order: int, dtype: torch.dtype) -> list[Tensor]:
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+norm_all: Callable[..., Sequence[Tensor]] = _find("torch", "_foreach_norm") or _norms_one_by_one
+"""The norms of many tensors in one call. Without torch's own, it is a slower loop."""
+
 write_count: Callable[[Tensor], int] = (
     attrgetter("_version") if hasattr(Tensor, "_version") else lambda _: 0
 )

@@ -29,11 +29,16 @@ _LAYERS = {"Linear", "_ConvNd", "Conv1D", "Embedding", "EmbeddingBag"}
 def record(infos: Infos, tensor: Tensor, name: str, owner: nn.Module | None) -> None:
     """Adds one more name and owner of a tensor. A tied weight has several."""
     info = infos.get(tensor) or ParamInfo(_with_shape(tensor, name, owner), "hidden")
-    names = (name, _WRAPPERS.sub("", name)) if name else ()
+    names = (name, plain_name(name)) if name else ()
     classes = [cls.__name__ for cls in type(owner).__mro__] if owner is not None else []
     infos[tensor] = replace(
         info, names=tuple(dict.fromkeys([*info.names, *names])), modules=(*info.modules, *classes)
     )
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name without what DDP, `torch.compile` and checkpointing have added."""
+    return _WRAPPERS.sub("", name)
 
 
 def owned(model: nn.Module) -> Iterator[tuple[Tensor, str, nn.Module]]:

@@ -21,7 +21,6 @@ from optzero.core.node import Trait, any_has
 from optzero.engine.autocast import outside_autograd
 from optzero.engine.distributed.replicas import Replicas
 from optzero.engine.engine import Engine
-from optzero.engine.monitor import Monitor
 from optzero.engine.run_info import RunInfo
 from optzero.engine.state.hyperparameters import Hyperparameters
 from optzero.engine.state.params import SHARED, Param
@@ -39,6 +38,7 @@ from optzero.model.params import refuse_shared_memory
 from optzero.model.roles import Infos
 from optzero.optimizer.edits import check_new_keys, check_updatable, restart_reshaped
 from optzero.optimizer.guard import Guard, takes_part
+from optzero.optimizer.monitor import Monitor
 from optzero.optimizer.roster import Roster
 from optzero.optimizer.skips import Skips
 from optzero.optimizer.turns import Turns
@@ -73,7 +73,7 @@ class Binding:
         self.skips: Skips | None = None
         self.progress = Progress()
         self.run_info = RunInfo(replicas=Replicas(process_group))
-        self.monitor: Monitor | None = None
+        self.monitor = Monitor(roster, resolved.blueprint.monitor or 0)
         self.engine: Engine | None = None
         self.guard: Guard | None = None
         """None forces a new engine."""
@@ -248,7 +248,6 @@ class Binding:
             settings,
             self.run_info,
             lambda: [buffer for norm in norms for buffer in norm.buffers(recurse=False)],
-            self.monitor,
             former,
         )
         settings.check_schedules()

@@ -23,7 +23,6 @@ from optzero.core.accumulation import calls_per_update
 from optzero.core.blueprint import Blueprint
 from optzero.core.errors import ConfigError, LintWarning, warn
 from optzero.engine.engine import Engine
-from optzero.engine.monitor import Monitor
 from optzero.engine.node_view import NodeView
 from optzero.engine.torch_compat import load_hooks, never_traced, step_is_watched
 from optzero.hosts.keep import translated
@@ -36,6 +35,7 @@ from optzero.optimizer.attended import attended_step
 from optzero.optimizer.binding import Binding
 from optzero.optimizer.explain import explain
 from optzero.optimizer.log_line import log_build
+from optzero.optimizer.monitor import Monitor
 from optzero.optimizer.roster import Roster
 from optzero.optimizer.step import take_step
 
@@ -289,11 +289,22 @@ class Modular(torch.optim.Optimizer):
         """
         return NodeView(self._ready, name)
 
-    def monitor(self, on: bool = True) -> Monitor:
-        """Starts or stops watching each node's output. Nothing is fused while it is on."""
-        monitor = self._binding.monitor or Monitor()
-        self._binding.monitor = monitor if on else None
-        self._binding.rebind()
+    def monitor(self, on: bool | int = True) -> Monitor:
+        """The monitor, which measures gradients and steps, and names the first NaN.
+
+        Args:
+            on: A number N measures every Nth step, and False stops it. True keeps the interval
+                that it has or that the config's `monitor` gives, and else measures every step.
+
+        Example:
+            >>> optimizer = optzero.build(torch.nn.Linear(4, 2), preset="adamw", monitor=100)
+            >>> figures = optimizer.monitor().take()  # After a step. Empty, if there are no new.
+        """
+        monitor = self._binding.monitor
+        if not isinstance(on, int) or on < 0:
+            raise ConfigError(f"monitor takes True, False or a number of steps, not {on!r}.")
+        usual = monitor.every or self._binding.blueprint.monitor or 1
+        monitor.every = usual if on is True else int(on)
         return monitor
 
     def hyperparameters(self) -> list[dict[str, Any]]:
@@ -509,6 +520,7 @@ class Optimizer(Modular):
         schedules: Any = UNSET,
         total_steps: Any = UNSET,
         on_load: Any = UNSET,
+        monitor: Any = UNSET,
         model: Any = None,
         process_group: Any = None,
         **config: Any,

@@ -40,7 +40,10 @@ def take_step(binding: Binding, closure: Callable[..., Any] | None) -> Any:
                 _read_groups(binding, engine, optimizer.param_groups)
                 point = engine.evaluate(closure, begun=point)
             returned = point.returned
-            engine.step(point)
+            if binding.monitor.every:
+                binding.monitor.follow(engine, point)
+            else:
+                engine.step(point)
         except BaseException:
             binding.guard = None  # The engine may be half updated. The next is made from `state`.
             raise

@@ -199,11 +199,12 @@ def with_another_state_dtype(model, first, then):
 
 
 def with_codes_taken_off_their_owners(model):
-    """A monitor moves NAG from the owners to the shards, which cut its blocks of codes."""
+    """Away from their owners, the shards cut the blocks of codes."""
     optimizer = optzero.build(model, NARROW["int8_on_owners"])
     train(model, optimizer, range(2))
-    optimizer.monitor()
-    return whole(optimizer.node("NAG").velocity[model[2].weight]).float()
+    floats = optzero.build(model, preset="soap_muon")
+    floats.load_state_dict(optimizer.state_dict(), settings=False)
+    return whole(floats.state[model[2].weight]["0.then.0.NAG.velocity"])
 
 
 def with_a_nan_on_one_rank():

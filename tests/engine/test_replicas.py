@@ -83,7 +83,7 @@ def joined(preset):
 
 
 def collectives(preset):
-    """With a monitor, and so a new engine, on one rank alone."""
+    """With a monitor, and a new engine, on one rank alone."""
     model = DistributedDataParallel(network())
     loss_at(model, 0, dist.get_rank()).backward()
     with Ledger() as ledger:
@@ -91,6 +91,7 @@ def collectives(preset):
         optimizer.step()
         if not dist.get_rank():
             optimizer.monitor()
+            optimizer.total_steps = 10
             optimizer.state_dict()
         optimizer.step()
     return [collective.name for collective in ledger.collectives]
@@ -102,6 +103,7 @@ def monitored_search():
     train(model, optimizer, [0], dist.get_rank())
     if not dist.get_rank():
         optimizer.monitor()
+        optimizer.total_steps = 10  # A new engine must not look for the ranks again.
     return train(model, optimizer, [1, 2], dist.get_rank())
 
 

@@ -255,20 +255,6 @@ def test_explain_tells_routes_closures_fusion_and_bytes():
     assert f"state: {110 * 2 * 4 + 2 * 4} bytes" in adam
 
 
-def test_the_monitor_reports_norms_and_the_first_nan():
-    model = nn.Linear(2, 1)
-    optimizer = optzero.Modular(model, n.Negate(), n.Sqrt(), lr=0.5)
-    monitor = optimizer.monitor()
-    model.weight.grad, model.bias.grad = torch.tensor([[-9.0, 0.0]]), torch.tensor([-16.0])
-    optimizer.step()
-    assert monitor.metrics["1.Sqrt/norm"] == 5 and monitor.metrics["2.LR/norm"] == 2.5
-    assert monitor.metrics["1.Sqrt/seconds"] > 0 and monitor.first_nan is None
-    model.bias.grad *= -1
-    with pytest.warns(optzero.ChainWarning, match="1.Sqrt, in bias"):
-        optimizer.step()
-    assert monitor.first_nan == ("1.Sqrt", "bias")
-
-
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda run: pickle.loads(pickle.dumps(run))])
 def test_a_copy_restarts_like_its_original_when_a_parameter_thaws(duplicate):
     params, _ = twins()

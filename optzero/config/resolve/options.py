@@ -99,6 +99,9 @@ class Options(Scaled):
     on_load: Literal["checkpoint", "config"] | None = Field(
         None, description="Whose settings hold after a load. By default the checkpoint's."
     )
+    monitor: int | None = Field(
+        None, ge=1, description="Measures gradients and updates at every so many steps."
+    )
     host: Host | None = Field(None, description="Written by optzero/keep: what it has replaced.")
 
     @field_validator("total_steps", mode="before")

@@ -85,7 +85,16 @@ def resolve(*documents: Document) -> Resolved:
     groups = reader.read(keys.get("groups"))
     layer_decay = _layer_decay(_merged(layers, "layer_decay"), findings)
     findings.raise_faults()
-    plain_options = ("seed", "compile", "buckets", "lr_scale", "total_steps", "on_load", "host")
+    plain_options = (
+        "seed",
+        "compile",
+        "buckets",
+        "lr_scale",
+        "total_steps",
+        "on_load",
+        "monitor",
+        "host",
+    )
     eight_bit = values.get("state_dtype") == "int8"
     blueprint = Blueprint(
         finished,

@@ -14,6 +14,7 @@ from optzero.engine.stages.subsets import Subset
 from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.params import Param
 from optzero.engine.state.rounding import Stepped
+from optzero.engine.watch import STEP
 
 
 class Deferred(Stage):
@@ -62,6 +63,12 @@ class Landing(Stage):
             place.due = ()
             results = stage(flow.with_updates(masked(values, due)))
             values = flow.merged(results, flow.with_updates(values)).updates
+        if watch := self.runtime.watch:
+            for param, update, step, value in zip(
+                self.params, flow.updates, steps, values, strict=True
+            ):
+                if step is not None and update is not None and value is not None:
+                    watch.look(STEP, [param], [update + (step.value - value)])
         for own, step, value, rounding in zip(data, steps, values, roundings, strict=True):
             if step is not None and value is not None:
                 step.store(value, own, rounding)

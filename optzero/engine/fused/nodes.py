@@ -120,7 +120,7 @@ class FusedNodes:
         runtime, index = self.runtime, len(self.sites)
         self.sites.append(site)
         sampled = not index and self.sampler is not None and not self.sampler.predicts
-        apart = sampled or runtime.monitor is not None or not is_short([site.node])
+        apart = sampled or not is_short([site.node])
 
         def operand(place: str, marker: Child, chain: Chain) -> str | list[FusedNode]:
             at = f"{site.path}.{place}."

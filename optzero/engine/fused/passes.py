@@ -45,8 +45,9 @@ class FusedNode:
     """The operands that the node gets as functions."""
 
 
-Pause = Measure | str
-"""What ends a pass early: a measure, or the call of a chain that runs outside, by its name."""
+Pause = Measure | str | Callable[["Pass", Any], None]
+"""What keeps a pass from finishing: a measure; the call of a chain that runs outside, by its name;
+or a function that is handed each tile's pass and its block, to look at."""
 
 
 class _Paused(Exception):
@@ -77,6 +78,7 @@ class Pass:
     _dry: bool = False
     _measured: int = 0
     _stepped: Stepped | None = None
+    _subtracted: Any = None
     _noise: Tensor | None = None
 
     def finish(self) -> None:
@@ -106,7 +108,7 @@ class Pass:
             self._start()
         except _Paused as found:
             pause, tensors = found.pause, [tensor.to(self.dtype) for tensor in found.tensors]
-        if isinstance(pause, str):
+        if not isinstance(pause, Measure):
             return tensors[0].clone()  # It may be a buffer that the next bucket overwrites.
         kind = "max" if pause.kind == "max" else "sum"
         if present is not None:
@@ -116,6 +118,14 @@ class Pass:
         return torch.stack(
             [torch.segment_reduce(tensor, kind, lengths=lengths, unsafe=True) for tensor in tensors]
         )
+
+    def rehearse(self) -> Tensor:
+        """What `finish` would write to `out`, or subtract from `param`. It changes no state."""
+        self._dry = True
+        result = self._start()
+        if self._stepped is None:
+            return result
+        return self._subtracted + (self._stepped.value - result)
 
     def _start(self) -> Tensor:
         streams = self.streams
@@ -147,7 +157,7 @@ class Pass:
     def _land(self, update: Tensor) -> Tensor:
         """The new parameters, not yet stored."""
         way = Rounding(self.streams.get(ROUNDING))
-        self._stepped = Stepped.of(self.streams["param"], update, way)
+        self._stepped, self._subtracted = Stepped.of(self.streams["param"], update, way), update
         return self._stepped.value
 
     def _operands(

@@ -1,6 +1,7 @@
 """One step of fused pointwise nodes, from top to bottom."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from optzero.engine.fused.nodes import FusedNodes
 from optzero.engine.fused.passes import Pause
 from optzero.engine.fused.plan import Plan, lay_out, make_plan
 from optzero.engine.fused.reductions import combine, fill_in_scalars
+from optzero.engine.fused.rehearsal import rehearse
 from optzero.engine.lists import added
 from optzero.engine.stages.stage import Runtime, Stage
 from optzero.engine.state.hyperparameters import Site
@@ -74,9 +76,12 @@ class FusedStage(Stage):
             if isinstance(pause, Measure):
                 found = combine(pause, [launch.block for launch in launches], results, plan.entries)
                 totals = [[*own, total] for own, total in zip(totals, found, strict=True)]
-            else:
+            elif isinstance(pause, str):
                 given = flow.with_updates(self._by_parameter(launches, results, active))
                 inputs[pause] = self.space.filled(nodes.called[pause](given).updates)
+
+        if watch := self.runtime.watch:
+            rehearse(watch, nodes, active, partial(self._run_pass, launches, inputs, loss, totals))
 
         # The last pass, which changes the state.
         idle = plan.idle_state and list(map(Tensor.clone, plan.idle_state))

@@ -59,7 +59,7 @@ class Owned(Stage):
     ) -> None:
         super().__init__(runtime, params)
         self.sites, self.children, self._bind = sites, [template], bind
-        self._inner = replace(runtime, replicas=Ranks(), monitor=None)
+        self._inner = replace(runtime, replicas=Ranks(), watched=False)
         nodes = [node for _, node in walk(tuple(site.node for site in sites))]
         self._reads_loss = any(node.has(Trait.LOSS) for node in nodes)
         self._by_matrix = all(site.node.has(Trait.MATRICES) for site in sites)

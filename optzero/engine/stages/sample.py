@@ -58,7 +58,7 @@ class Sampler(Stage):
             lambda i: (params[i].sharding, params[i].dtype, params[i].device),
         )
 
-        eager = replace(runtime, compiled=False, monitor=None, buckets=True)
+        eager = replace(runtime, compiled=False, watched=False, buckets=True)
         self._like = runtime.bind(eager, node.like, self._samples, f"{site.path}.like.", True)
         self.predicts = self._works_by_entry(eager)
         """Whether the factors can be found without the direction of the whole tensors."""

@@ -19,12 +19,12 @@ from optzero.core.space import Space, Tensors
 from optzero.core.state import Measure
 from optzero.engine.distributed import Ranks
 from optzero.engine.lists import added
-from optzero.engine.monitor import Monitor
 from optzero.engine.run_info import RunInfo
 from optzero.engine.state.hyperparameters import Hyperparameters, Site
 from optzero.engine.state.numbers import Numbers
 from optzero.engine.state.params import Param
 from optzero.engine.state.store import STEP, Store, buffers
+from optzero.engine.watch import Watch
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Stage")
@@ -45,7 +45,8 @@ class Runtime:
     """Binds a child chain, given its path and whether it is inside a solver."""
     seed: int
     compiled: bool
-    monitor: Monitor | None
+    watched: bool = field(default=True, kw_only=True)
+    """Whether a monitor sees these stages. It cannot see those that only some ranks run."""
     buckets: bool = field(default=True, kw_only=True)
     """Whether fused stages copy small tensors together, or read every tensor where it is."""
     sparse: bool = field(default=False, kw_only=True)
@@ -54,6 +55,11 @@ class Runtime:
     """The paths of the nodes bound so far that apply `lr`."""
     work_given: Counter[tuple[int, ...]] = field(default_factory=Counter, kw_only=True)
     """The cost of the sharded tensors that the stages bound so far have given to each rank."""
+
+    @property
+    def watch(self) -> Watch | None:
+        """Where to note the nodes' outputs, if a monitor looks at this step."""
+        return self.run_info.watch if self.watched else None
 
     def reserve(
         self,

@@ -47,7 +47,7 @@ def by_tensor(
     """The nodes' stage, bound to stand-ins, if each tensor can run it without the others."""
     meta, store = torch.device("meta"), runtime.store.scratch()
     samples = [replace(whole(own[0]), device=meta) for own in grouped(params, lambda p: p.groups)]
-    alone = replace(runtime, store=store, replicas=Ranks(), monitor=None)
+    alone = replace(runtime, store=store, replicas=Ranks(), watched=False)
     template = _in_turn(sites, kind, alone, samples)
     shares_state = any(key.startswith(SHARED) for _, key in store.reserved)
     apart = all(own.tensorwise for stage in template.descendants(Stage) for own in stage.measures)

@@ -60,7 +60,7 @@ class Prodigy(Pointwise):
         "origin": zeros.positional,
         "s": zeros,
         "r": scalar(shared=True),
-        "d": scalar(shared=True),
+        "d": scalar(shared=True).reported,
         "largest_estimate": scalar(shared=True),
     }
     example = {"lr": 1, "chain": ["Prodigy"], "nodes": {"Prodigy": {"d0": 1e-3}}}

@@ -102,7 +102,7 @@ class Graft(_Graft):
         return self
 
     def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
-        return {"factor": scalar(1.0)} if self.like else {}
+        return {"factor": scalar(1.0).reported} if self.like else {}
 
     def factors(self, norms: Tensor, sizes: Tensor) -> Tensor:
         """With `like`: each tensor's factor, which the engine puts in the slot before `apply`.
