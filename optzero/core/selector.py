@@ -26,6 +26,7 @@ class ParamInfo:
     guessed: bool = False  # Whether the role comes from shapes alone.
     stacked: bool = False  # Whether its first axis counts separate matrices, as of experts.
     transposed: bool = False  # Whether a matrix is stored as inputs by outputs.
+    no_decay: bool = False  # Whether it is a bias or a gain, or listed by `no_weight_decay()`.
     depth: int = 0  # Under `layer_decay`: how many times its rate is multiplied by the factor.
 
 
@@ -34,6 +35,7 @@ def _listed(value: Any) -> Any:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Roles = Annotated[tuple[Literal[ParamRole, "no_decay"], ...], BeforeValidator(_listed)]
 
 
 class Selector(Settings):
@@ -44,8 +46,10 @@ class Selector(Settings):
     module: Names | None = Field(None, description="Class names of the module that owns it.")
     min_ndim: int | None = Field(None, ge=0, description="Fewest axes.")
     max_ndim: int | None = Field(None, ge=0, description="Most axes.")
-    role: Annotated[tuple[ParamRole, ...], BeforeValidator(_listed)] | None = Field(
-        None, description="What the parameter is to its model."
+    role: Roles | None = Field(
+        None,
+        description="What the parameter is to its model. `no_decay` cuts across the others: "
+        "biases, gains, and what the model's `no_weight_decay()` lists.",
     )
 
     @model_validator(mode="after")
@@ -70,13 +74,15 @@ class Selector(Settings):
         def named(globs: tuple[str, ...]) -> bool:
             return any(fnmatchcase(name, glob) for name in param.names for glob in globs)
 
+        spared = param.no_decay or param.tensor.ndim < 2
+        roles = {param.role, "no_decay"} if spared else {param.role}
         return (
             (self.name is None or named(self.name))
             and not named(self.exclude or ())
             and (self.module is None or any(owner in self.module for owner in param.modules))
             and (self.min_ndim is None or param.tensor.ndim >= self.min_ndim)
             and (self.max_ndim is None or param.tensor.ndim <= self.max_ndim)
-            and (self.role is None or param.role in self.role)
+            and (self.role is None or not roles.isdisjoint(self.role))
         )
 
 

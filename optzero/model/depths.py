@@ -1,5 +1,7 @@
 """Finds a model's blocks, and so how far from its output each parameter is, for `layer_decay`."""
 
+import dis
+import inspect
 import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -13,16 +15,18 @@ _HOW = "Name them with globs, as in `layer_decay: {factor: 0.75, blocks: 'encode
 # Some models, as OPT does, make these before the blocks that they follow.
 _FINAL = re.compile(r"(^|\.)(final_\w*norm|ln_f|project_out)\.")
 # And these after the blocks that they precede.
-_FIRST = re.compile(r"(^|\.)(patch_embed\w*|layernorm_embedding|stem)\.")
+_FIRST = re.compile(r"(^|\.)(patch_embed\w*|embed_(?!out)\w+|layernorm_embedding|stem)\.")
 
 
 def depths(
     infos: Infos, models: Sequence[nn.Module], globs: Sequence[str] | None
 ) -> dict[Tensor, int]:
-    """With `L` blocks: `L - i` in block `i`, `L + 1` before the first, and 0 after the last.
+    """How many times `layer_decay` multiplies the rate of each parameter.
 
-    `infos` is in the model's order. What lies between two blocks goes with the earlier one.
+    With `L` blocks that is `L - i` in block `i`, `L + 1` before the first, and 0 after the last.
+    What lies between two blocks goes with the earlier one. `infos` is in the model's order.
     """
+    infos = _as_run(infos, models)
     blocks = _named(infos, globs) if globs else _found(models)
     index = {tensor: number for number, block in reversed([*enumerate(blocks)]) for tensor in block}
     last = max((place for place, tensor in enumerate(infos) if tensor in index), default=0)
@@ -39,8 +43,39 @@ def depths(
     return found
 
 
+def _as_run(infos: Infos, models: Sequence[nn.Module]) -> Infos:
+    """Moves each layer that is registered before a list of blocks, but run after it, behind it.
+
+    Only `forward` can tell: Wav2Vec2's encoder has two variants, with the same modules in the same
+    order, whose norm runs first in one and last in the other.
+    """
+    places: dict[Tensor, float] = {tensor: place for place, tensor in enumerate(infos)}
+    for module in (module for model in models for module in model.modules()):
+        children = list(module.named_children())
+        for index, (name, child) in enumerate(children):
+            if not (index and _blocks(child, name)):
+                continue
+            reads, end = _attribute_reads(module), max(places[p] for p in child.parameters())
+            for key, layer in children[:index]:
+                if key in reads and name in reads and min(reads[key]) > max(reads[name]):
+                    places |= dict.fromkeys(layer.parameters(), end + 0.5)
+    return {tensor: infos[tensor] for tensor in sorted(infos, key=places.__getitem__)}
+
+
+def _attribute_reads(module: nn.Module) -> dict[str, list[int]]:
+    """For each attribute that `forward` reads, how many assignments come before each reading."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    found: dict[str, list[int]] = {}
+    assignments = 0
+    for instruction in dis.get_instructions(code) if code else ():
+        assignments += instruction.opname.startswith("STORE_")
+        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            found.setdefault(instruction.argval, []).append(assignments)
+    return found
+
+
 def _named(infos: Infos, globs: Sequence[str]) -> list[list[Tensor]]:
-    """A block is the shortest start of a parameter's name that a glob matches."""
+    """The blocks that the user has named: the outermost modules whose names a glob matches."""
     blocks: dict[str, list[Tensor]] = {}
     unused = set(globs)
     for tensor, info in infos.items():
@@ -72,6 +107,9 @@ def _found(models: Sequence[nn.Module]) -> list[list[Tensor]]:
         family += [list(block.parameters()) for block in blocks]
     sizes = {key: sum(p.data.numel() for b in own for p in b) for key, own in families.items()}
     large = [key for key, size in sizes.items() if size * 10 >= max(sizes.values())]
+    if len(large) > 1:  # Blocks of one matrix each, as of a convolution and its norm, are a stem.
+        deep = [k for k in large if all(sum(p.data.ndim > 1 for p in b) > 1 for b in families[k])]
+        large = deep or large
     if len(large) > 1:
         raise ConfigError(
             f"layer_decay cannot tell how these lists of blocks follow each other: "
@@ -81,7 +119,7 @@ def _found(models: Sequence[nn.Module]) -> list[list[Tensor]]:
 
 
 def _block_lists(module: nn.Module, name: str) -> Iterator[tuple[str, list[nn.Module]]]:
-    """The lists whose entries are made of several layers. Of stages of blocks, the blocks."""
+    """The lists whose entries have several layers. For a list of stages, the lists in those."""
     blocks = _blocks(module, name)
     inner = [
         found

@@ -1,21 +1,24 @@
-"""What each parameter is to its model: its names, its role, and how its matrix is stored."""
+"""What each parameter is to its model: its names, its role, and whether it should decay."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
 from optzero.core.selector import ParamInfo, ParamRole
+from optzero.model.heads import further_heads
+from optzero.model.layouts import channelwise, is_depthwise, layouts
 
 Infos = dict[Tensor, ParamInfo]
 
 _WRAPPERS = re.compile(r"^(module\.)+|_orig_mod\.|_checkpoint_wrapped_module\.")
 _EMBEDDING = re.compile(r"emb(ed(ding)?)?s?(\.weight|_tokens\.weight)?$|\b(wte|wpe)\b|cls_token")
 _HEAD = re.compile(r"(^|\.)(lm_head|head|classifier|embed_out|unembed)\.weight$")
-_SECOND_HEAD = re.compile(r"(^|\.)(head_dist|(cls|distillation)_classifier)\.weight$")
+_SECOND_HEAD = re.compile(r"(^|\.)(head_dist|(cls|distillation)_classifier|\w+_head)\.weight$")
 # Learnt tokens and tables of positions, which belong to no layer.
 _TABLE = re.compile(r"(^|[._])(tokens?|pos(itions?)?(_[hw])?|table|latents)$")
 _BIAS = re.compile(r"[._]bias(_[uv])?$")
@@ -49,36 +52,49 @@ def owned(model: nn.Module) -> Iterator[tuple[Tensor, str, nn.Module]]:
 
 
 def described(models: Sequence[nn.Module]) -> Infos:
-    """All that can be known of every parameter of some modules that together make one model."""
+    """The names, role and layout of every parameter of some modules that make one model."""
     infos: Infos = {}
     entries = [entry for model in models for entry in owned(model)]
     for tensor, name, owner in entries:
         record(infos, tensor, name, owner)
-        if layout := _layout(infos[tensor], name, owner):
-            infos[tensor] = replace(infos[tensor], stacked=layout[0], transposed=layout[1])
-    adapted = _adapted({name: tensor for tensor, name, _ in entries})
-    adapted |= dict(pair for model in models for pair in _frozen_copies(model))
+    for tensor, layout in (pair for model in models for pair in layouts(model)):
+        infos[tensor] = replace(infos[tensor], **layout._asdict())
+    roles = _roles(models, infos, _adapted({name: tensor for tensor, name, _ in entries}))
+    filters = {t for t, name, owner in entries if is_depthwise(owner) and "bias" not in name}
+    spared = {tensor for tensor, role in roles.items() if role == "vector"} - filters
+    spared |= {tensor for model in models for tensor in _spared_by_model(model)}
+    return {t: replace(info, role=roles[t], no_decay=t in spared) for t, info in infos.items()}
+
+
+def _roles(
+    models: Sequence[nn.Module], infos: Infos, adapted: dict[Tensor, Tensor]
+) -> dict[Tensor, ParamRole]:
+    """Corrects the guesses by what the modules show. `adapted` tensors follow another's role."""
+    adapted = adapted | dict(pair for model in models for pair in _frozen_copies(model))
+    no_matrices = {tensor for model in models for tensor in channelwise(model)}
     weights = {
         tensor: replace(info, names=tuple(_WRAPPED.sub("", name) for name in info.names))
         for tensor, info in infos.items()
-        if tensor not in adapted and not _acts_by_entry(info)
+        if tensor not in adapted and tensor not in no_matrices and not _acts_by_entry(info)
     }
     in_blocks = {tensor for model in models for tensor in _in_blocks(model)}
-    roles = {
-        tensor: _corrected(info, tensor in in_blocks)
-        for tensor, info in guess_roles(weights).items()
-    }
+    roles: dict[Tensor, ParamRole] = dict.fromkeys(infos, "vector")
+    for tensor, info in guess_roles(weights).items():
+        roles[tensor] = _corrected(info, tensor in in_blocks)
+    for tensor in list(further_heads(models, weights, roles)):
+        if tensor in weights and tensor not in in_blocks and roles[tensor] != "embedding":
+            roles[tensor] = "head"
     for adapter, weight in adapted.items():
-        role = roles.get(weight, "vector")
-        shape = infos[adapter].tensor.shape
+        role, shape = roles[weight], infos[adapter].tensor.shape
         roles[adapter] = role if _is_matrix(shape) or (role != "hidden" and shape[1:]) else "vector"
-    return {t: replace(info, role=roles.get(t, "vector")) for t, info in infos.items()}
+    return roles
 
 
 def _corrected(info: ParamInfo, in_block: bool) -> ParamRole:
-    if info.role == "head" and in_block and not any(map(_HEAD.search, info.names)):
+    is_inner = in_block or info.stacked
+    if info.role == "head" and is_inner and not any(map(_HEAD.search, info.names)):
         return "hidden" if _is_matrix(info.tensor.shape) else "vector"  # The model has no head.
-    if info.role == "hidden" and any(map(_SECOND_HEAD.search, info.names)):
+    if info.role == "hidden" and not is_inner and any(map(_SECOND_HEAD.search, info.names)):
         return "head"
     if info.role == "hidden" and _is_loose(info) and any(map(_TABLE.search, info.names)):
         return "embedding"
@@ -139,15 +155,21 @@ def _in_blocks(model: nn.Module) -> Iterator[Tensor]:
                 yield from module.parameters()
 
 
-def _layout(info: ParamInfo, name: str, owner: nn.Module) -> tuple[bool, bool] | None:
-    """Whether a weight is a stack and whether it is transposed, if it is either."""
-    kind, ndim = type(owner).__name__, info.tensor.ndim
-    if ndim == 2 and "Conv1D" in info.modules:  # That of transformers, which is a linear layer.
-        return False, True
-    if ndim == 3 and _is_loose(info) and "expert" in f"{kind} {name}".lower():
-        # The experts of transformers say which way round they are, but for those of Llama 4.
-        return True, bool(getattr(owner, "is_transposed", kind == "Llama4TextExperts"))
-    return None
+def _spared_by_model(model: nn.Module) -> Iterator[Tensor]:
+    """What the model says must not decay, in the ways of timm, Swin and Mamba."""
+    for module in model.modules():
+        globs = _listed(module, "no_weight_decay")
+        globs += [f"*{word}*" for word in _listed(module, "no_weight_decay_keywords")]
+        for name, tensor in module.named_parameters(remove_duplicate=False) if globs else ():
+            name = _WRAPPED.sub("", _WRAPPERS.sub("", _COPY.sub("", name)))
+            if any(fnmatchcase(name, glob) for glob in globs):
+                yield tensor
+    yield from (p for p in model.parameters() if getattr(p, "_no_weight_decay", False))
+
+
+def _listed(module: nn.Module, method: str) -> list[str]:
+    found = getattr(module, method, None)
+    return list(found() or ()) if callable(found) else []
 
 
 def _with_shape(tensor: Tensor, name: str, owner: nn.Module | None) -> Tensor:
@@ -160,7 +182,7 @@ def _with_shape(tensor: Tensor, name: str, owner: nn.Module | None) -> Tensor:
 
 
 def guess_roles(infos: Infos) -> Infos:
-    """Modules decide where they are known, then names, then shapes and order.
+    """Gives each tensor a role by its modules, else by its names, else by its shape and place.
 
     A checkpoint of format 1 does not record roles, so loading one relies on this function giving
     what it gave then. Corrections belong in `described`.

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import optzero
 from optzero import nodes
+from tests.model import agent
 from tests.model.mixture import CONFIGS, DROP_INS, PASSINGS, SCHEDULED, Mixture, dropped_in, train
 
 KEPT = Path(__file__).with_name("kept")
@@ -169,3 +170,13 @@ def test_a_job_under_the_released_drop_in_goes_on_as_it_would_have(preset):
         found = train(model, optimizer, steps)
         saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
     assert_close(found, DROPPED_IN[preset]["later"])
+
+
+@pytest.mark.parametrize("release", [1, 2])
+def test_its_heads_filters_and_stacks_keep_their_routes(release):
+    saved, model = torch.load(KEPT / f"{release}-agent.pt", weights_only=True), agent.agent()
+    optimizer = optzero.build(model, agent.CONFIG)
+    model.load_state_dict(saved["model"])
+    with pytest.warns(optzero.StateWarning, match="A_log"):
+        optimizer.load_state_dict(saved["optimizer"])
+    assert_close(agent.train(model, optimizer, range(3, 6)), saved["later"])

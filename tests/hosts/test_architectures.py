@@ -17,6 +17,12 @@ IMAGE = {"image_size": 8, "patch_size": 2}
 VIT = {k: v for k, v in TEXT.items() if "token" not in k and k != "vocab_size"} | IMAGE
 T5 = {"vocab_size": 40, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
 SWIN = IMAGE | {"embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 2}
+WHISPER = {k: v for k, v in TEXT.items() if "token" in k or k == "vocab_size"} | {"d_model": 16}
+for side in ("encoder", "decoder"):
+    WHISPER |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 24}
+WAV2VEC2 = TEXT | {"conv_dim": [8] * 3, "conv_stride": [2] * 3, "conv_kernel": [3] * 3}
+WAV2VEC2 |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
 
 # For each: its settings, and a pattern for the matrices that are not hidden.
 MODELS = {
@@ -34,15 +40,21 @@ MODELS = {
     "ViTForImageClassification": (VIT, "cls_token|position_embeddings|classifier"),
     "DeiTForImageClassificationWithTeacher": (VIT, "_token|position_embeddings|classifier"),
     "SwinForImageClassification": (SWIN, "bias_table|classifier"),
+    "BertForPreTraining": (TEXT, "embeddings|seq_relationship"),
+    "MambaForCausalLM": (TEXT | {"time_step_rank": 2}, "embeddings|A_log|conv1d|lm_head"),
+    "WhisperForConditionalGeneration": (WHISPER, "embed_"),
+    "Wav2Vec2ForCTC": (WAV2VEC2, "original0|lm_head"),
+    "ResNetForImageClassification": (STAGES | {"layer_type": "basic"}, "classifier"),
+    "ConvNextForImageClassification": (STAGES | {"num_stages": 2}, "dwconv|classifier"),
 }
 
 
-def made(name):
+def made(name, **settings):
     import transformers
 
     kind = getattr(transformers, name)
     torch.manual_seed(0)
-    return kind(kind.config_class(**MODELS[name][0]))
+    return kind(kind.config_class(**MODELS[name][0] | settings))
 
 
 def under_muon(optimizer):
@@ -111,11 +123,15 @@ def test_each_matrix_gets_the_polar_factor_scaled_by_outputs_over_inputs(name, w
     torch.testing.assert_close(before - param, left @ right * (outputs / 16) ** 0.5)
 
 
-@pytest.mark.parametrize("name", MODELS)
+def decayed_rates(model):
+    optimizer = optzero.build(model.parameters(), chain=[], lr=1, layer_decay=0.5)
+    return {p: group["scheduled_lr"] for group in optimizer.param_groups for p in group["params"]}
+
+
+@pytest.mark.parametrize("name", [n for n in MODELS if not re.match("Whisper|ResNet|ConvNext", n)])
 def test_layer_decay_finds_the_blocks(name):
     model = made(name)
-    optimizer = optzero.build(model.parameters(), chain=[], lr=1, layer_decay=0.5)
-    rates = {p: group["scheduled_lr"] for group in optimizer.param_groups for p in group["params"]}
+    rates = decayed_rates(model)
     blocks = 4 if name.startswith("T5") else 2
     for key, param in model.named_parameters():
         if numbers := re.findall(r"\.(?:layers?|h|blocks?)\.(\d)\.", key):
@@ -124,3 +140,22 @@ def test_layer_decay_finds_the_blocks(name):
             assert rates[param] == 0.5 ** (blocks - index), key
     ordered = [rates[param] for param in model.parameters()]
     assert ordered[0] == 0.5 ** (blocks + 1) and ordered[-1] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("Wav2Vec2ForCTC", {}),
+        ("Wav2Vec2ForCTC", {"do_stable_layer_norm": True, "feat_extract_norm": "layer"}),
+        ("ResNetForImageClassification", {}),
+        ("ConvNextForImageClassification", {}),
+    ],
+)
+def test_decayed_rates_rise_in_the_order_in_which_layers_run(name, settings):
+    model = made(name, **settings).eval()
+    rates, met = decayed_rates(model), []
+    for module in model.modules():
+        if own := list(module.parameters(recurse=False)) * (not list(module.children())):
+            module.register_forward_hook(lambda *_, own=own: met.append(rates[own[0]]))
+    model(torch.randn(1, 64) if "Wav" in name else torch.randn(1, 3, 32, 32))
+    assert met == sorted(met) and set(met) == {0.125, 0.25, 0.5, 1}
