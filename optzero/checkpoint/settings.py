@@ -24,8 +24,7 @@ from optzero.core.node import (
     child_fields,
     label,
     labelled,
-    map_children,
-    replaced,
+    map_nodes,
     walk,
 )
 from optzero.engine.state.hyperparameters import taken_words
@@ -111,26 +110,23 @@ def saved_config(theirs: Mapping[str, Any], ours: Resolved) -> Resolved:
     """
     entries = {node["path"]: node for node in theirs["chain"]}
 
-    def rebuilt(chain: Chain, at: str) -> Chain:
-        return tuple(one(node, f"{at}{index}") for index, node in enumerate(chain))
-
-    def one(node: Node, path: str) -> Node:
-        chains = map_children(node, lambda place, _, chain: rebuilt(chain, f"{path}.{place}."))
+    def restored(path: str, node: Node) -> Node:
         if path not in entries:
-            return replaced(node, **chains)
+            return node
         saved = entries[path]["fields"]
         fields = {k: getattr(node, k) if v == UNNAMED else v for k, v in saved.items()}
         for name, marker in child_fields(type(node)).items():
+            own = getattr(node, name)
             if marker.many:
                 numbers = dict(enumerate(saved.get(name, ())))
-                fields[name] = [_operand(own, numbers.get(i)) for i, own in enumerate(chains[name])]
+                fields[name] = [_operand(each, numbers.get(i)) for i, each in enumerate(own)]
             else:
-                fields[name] = _operand(chains[name], saved.get(name))
+                fields[name] = _operand(own, saved.get(name))
         return labelled(type(node)(**fields), entries[path]["label"])
 
     config = theirs["config"] or {
         **theirs["options"],
-        "chain": list(rebuilt(ours.blueprint.chain, "")),
+        "chain": list(map_nodes(ours.blueprint.chain, restored)),
         "groups": plain(ours.keywords.get("groups", [])),
     }
     here = {name: ours.keywords.get(name) for name in ("buckets", "on_load", "monitor")}

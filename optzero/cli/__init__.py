@@ -4,14 +4,12 @@ import argparse
 import io
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
-from typing import Any
 
 from optzero.cli import catalogue, check, explain
-from optzero.core.errors import ChainWarning, ConfigError, suggest
+from optzero.core.errors import ConfigError, plain_warnings, suggest
 
 _OWN = {
     "check": ("Validate configs.", check.arguments, check.run),
@@ -32,8 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # Formulas have signs that cp1252 lacks.
             stream.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():
-            _show_chain_warnings_plainly()
+        with plain_warnings():
             status = _dispatch(words)
         sys.stdout.flush()
     except (ConfigError, ModuleNotFoundError) as error:
@@ -75,16 +72,3 @@ def _overview() -> argparse.ArgumentParser:
     parser.add_argument("command", help=argparse.SUPPRESS)
     parser.add_argument("--version", action="version", version=f"optzero {version('optzero')}")
     return parser
-
-
-def _show_chain_warnings_plainly() -> None:
-    """Prints optzero's warnings without a line of Python source, since they are about a config."""
-    usual = warnings.showwarning
-
-    def show(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:
-        if issubclass(category, ChainWarning):
-            print(f"warning: {message}", file=sys.stderr)
-        else:
-            usual(message, category, *rest, **more)
-
-    warnings.showwarning = show

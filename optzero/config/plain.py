@@ -10,6 +10,7 @@ import torch
 from optzero.config import limits
 from optzero.config.document import Keys
 from optzero.core.errors import ConfigError, Fault
+from optzero.core.functions import function_name
 from optzero.core.node import Node
 from optzero.core.validation import Settings
 
@@ -20,8 +21,11 @@ def is_omegaconf(value: object) -> bool:
     return omegaconf is not None and omegaconf.OmegaConf.is_config(value)
 
 
-def plain(data: Any, root: Keys = ()) -> Any:
-    """A deep copy as dicts, lists and scalars, within the limits. Errors' paths start at `root`."""
+def plain(data: Any, root: Keys = (), named: bool = False) -> Any:
+    """A deep copy as dicts, lists and scalars, within the limits. Errors' paths start at `root`.
+
+    With `named`, a registered function becomes the name by which a config asks for it.
+    """
     count = 0
 
     def copy(value: Any, path: Keys) -> Any:
@@ -43,7 +47,7 @@ def plain(data: Any, root: Keys = ()) -> Any:
             return value.value
         if isinstance(getattr(value, "ndim", None), int):  # Tensors, and NumPy's types.
             return copy(value.tolist(), path)
-        return value
+        return (named and callable(value) and function_name(value)) or value
 
     return copy(data, root)
 

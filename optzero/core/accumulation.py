@@ -2,7 +2,7 @@
 
 import math
 
-from optzero.core.node import Chain, Role, children
+from optzero.core.node import Chain, branches
 
 
 def calls_per_update(chain: Chain) -> int:
@@ -12,7 +12,6 @@ def calls_per_update(chain: Chain) -> int:
     """
     calls = 1
     for node in chain:
-        branches = [child for _, marker, child in children(node) if marker.role is Role.BRANCH]
         calls *= getattr(node, "calls_per_update", 1)
-        calls *= math.gcd(*map(calls_per_update, branches)) or 1
+        calls *= math.gcd(*map(calls_per_update, branches(node))) or 1
     return calls

@@ -3,8 +3,10 @@
 import difflib
 import importlib
 import inspect
+import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -65,6 +67,21 @@ def warn(message: str, category: type[ChainWarning] = ChainWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """A block, for commands, that prints each warning once and without a line of Python source."""
+    said = set()
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        if str(message) not in said:
+            said.add(str(message))
+            print(f"warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
+
+
 def shown(value: object) -> str:
     """A value as a message quotes it: on one line, and cut short if it is long."""
     text = "null" if value is None else " ".join(repr(value).splitlines())
@@ -79,6 +96,7 @@ def suggest(name: object, known: Iterable[str]) -> str:
 
 
 def not_installed(name: str, extra: str) -> str:
+    """The message for a missing optional dependency."""
     return (
         f"{name} is not installed. It comes with optzero's `{extra}` extra: "
         f'run `pip install ".[{extra}]"` in a clone of optzero.'

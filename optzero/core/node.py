@@ -189,6 +189,11 @@ def children(node: Node) -> Iterator[tuple[str, Child, Chain]]:
                 yield (f"{name}.{index}" if marker.many else name), marker, chain
 
 
+def branches(node: Node) -> list[Chain]:
+    """Those of a node's child chains that lie on a route from the gradient to the step."""
+    return [chain for _, marker, chain in children(node) if marker.role is Role.BRANCH]
+
+
 def map_children(node: Node, change: Callable[[str, Child, Chain], Any]) -> dict[str, Any]:
     """The node's child fields, with `change(place, marker, chain)` for each chain in them."""
 
@@ -201,6 +206,17 @@ def map_children(node: Node, change: Callable[[str, Child, Chain], Any]) -> dict
         else one(name, marker, getattr(node, name))
         for name, marker in child_fields(type(node)).items()
     }
+
+
+def map_nodes(chain: Chain, change: Callable[[str, Node], Node], at: str = "") -> Chain:
+    """A copy of a chain with `change(path, node)` for each node, children before their parents."""
+
+    def one(path: str, node: Node) -> Node:
+        inside = map_children(node, lambda key, _, own: map_nodes(own, change, f"{path}.{key}."))
+        changed = {name: value for name, value in inside.items() if value != getattr(node, name)}
+        return change(path, replaced(node, **changed) if changed else node)
+
+    return tuple(one(f"{at}{index}", node) for index, node in enumerate(chain))
 
 
 def walk(chain: Sequence[Node], solvers: bool = True, at: str = "") -> Iterator[tuple[str, Node]]:
@@ -223,6 +239,7 @@ def label(node: Node) -> str:
 
 
 def labelled(node: N, name: str) -> N:
+    """A copy of the node under another label."""
     copy = node.model_copy()
     copy._label = name
     return copy
@@ -233,6 +250,11 @@ def replaced(node: N, **fields: Any) -> N:
     copy = type(node)(**{name: getattr(node, name) for name in node.model_fields_set} | fields)
     copy._label = node._label
     return copy
+
+
+def nodes_taking(chain: Chain, word: str) -> list[Node]:
+    """The nodes that a top-level `weight_decay`, `betas`, `eps` or `momentum` reaches."""
+    return [node for _, node in walk(chain, solvers=False) if word in node.words]
 
 
 def word_value(node: Node, word: str) -> Any:

@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 
 from optzero.config.resolve.routes import needs_lr
 from optzero.core.errors import ConfigError, warn
-from optzero.core.node import Node, walk, word_value
+from optzero.core.node import nodes_taking, word_value
 from optzero.hosts.driven import Driven, steps_taken
 from optzero.nodes.adam.adam import Adam
 
@@ -48,18 +48,13 @@ def _is_written(args: Any, name: str) -> bool:
     return getattr(args, name) is not getattr(TrainingArguments, name)
 
 
-def _takers(optimizer: Driven, word: str) -> list[Node]:
-    chain = optimizer._binding.blueprint.chain
-    return [node for _, node in walk(chain, solvers=False) if word in node.words]
-
-
 def _written_value(args: Any, word: str, optimizer: Driven) -> Any:
     """What the user's arguments say of one of torch's words, or None."""
     names = _ARGUMENTS[word]
     if not any(_is_written(args, name) for name in names):
         return None
     if word in ("betas", "eps"):  # These arguments are Adam's by name.
-        takers = _takers(optimizer, word)
+        takers = nodes_taking(optimizer._binding.blueprint.chain, word)
         if word not in optimizer.defaults or not all(isinstance(node, Adam) for node in takers):
             return None
     if word != "betas":
@@ -73,7 +68,7 @@ def _config_sets(optimizer: Driven, word: str) -> bool:
     resolved = optimizer._binding.resolved
     if word in resolved.written:
         return True
-    for node in _takers(optimizer, word):
+    for node in nodes_taking(resolved.blueprint.chain, word):
         default = word_value(type(node).model_construct(), word)
         inherited = resolved.keywords.get(word, default)
         if word_value(node, word) != (tuple(inherited) if word == "betas" else inherited):
@@ -124,7 +119,8 @@ def _check(optimizer: Driven, changed: dict[str, Any], has_scheduler: bool) -> N
             f"{changed['lr']} would scale it down. Remove learning_rate, or give the optimizer "
             f"`lr={optimizer.defaults['lr']}`."
         )
-    if changed.get("weight_decay") and not _takers(optimizer, "weight_decay"):
+    chain = optimizer._binding.blueprint.chain
+    if changed.get("weight_decay") and not nodes_taking(chain, "weight_decay"):
         raise ConfigError(
             "The Trainer has a weight_decay, but no node of the chain takes one. Remove it, or "
             "add WeightDecay to the chain."

@@ -15,7 +15,7 @@ from hydra.core.utils import env_override
 from hydra.errors import MissingConfigException
 
 from optzero.config.hydra_compat import lazy_help_allowed
-from optzero.core.errors import not_installed, suggest
+from optzero.core.errors import not_installed, plain_warnings, suggest
 from optzero.lab.hydra_app.choices import CONFIGS, GROUPS
 from optzero.lab.hydra_app.command import CURRENT, Command
 from optzero.lab.hydra_app.preflight import Refusal
@@ -73,17 +73,10 @@ def _start(command: Command) -> None:
 
 @contextmanager
 def _own_process_state() -> Iterator[None]:
-    """Prints each warning once and without its source line. Leaves the caller's state as it was."""
-    argv, cwd, said = sys.argv, os.getcwd(), set()
-
-    def show(message: Warning | str, *_: Any, **__: Any) -> None:
-        if str(message) not in said:
-            said.add(str(message))
-            say(f"warning: {message}", error=True)
-
+    """A block with plain warnings, after which the caller has its arguments and folder back."""
+    argv, cwd = sys.argv, os.getcwd()
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = show
+        with plain_warnings():
             # SQLAlchemy says so of Optuna 2, and the user can do nothing about it.
             warnings.filterwarnings("ignore", "Deprecated API features detected")
             yield

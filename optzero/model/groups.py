@@ -15,7 +15,6 @@ from optzero.config.resolve.groups import host_group_nodes
 from optzero.config.resolve.lint import doubled_momentum
 from optzero.core.blueprint import Blueprint, GroupRule
 from optzero.core.errors import ConfigError, Fault, LintWarning, warn
-from optzero.core.functions import function_name
 from optzero.core.node import WORDS, Chain, Trait, label, walk, word_fields, word_value
 from optzero.core.schedule import Curve
 from optzero.core.selector import ParamInfo, matches
@@ -177,7 +176,7 @@ def divided(
         _fold(own, overrides, blueprint)
         given = {word: own[word] for word in ("lr", *WORDS) if word in own}
         note = {"given": given, "nodes": overrides, **rates}
-        own[KEY] = json.dumps(as_data(plain(note)))
+        own[KEY] = json.dumps(as_data(plain(note, named=True)))
         made.append(own)
     return made
 
@@ -219,8 +218,6 @@ def _fold(
     group: dict[str, Any], overrides: dict[str, dict[str, Any]], blueprint: Blueprint
 ) -> None:
     """Moves a group's node settings into torch's words where it can, for schedulers to find."""
-    for fields in overrides.values():
-        fields.update({k: function_name(v) or v for k, v in fields.items() if callable(v)})
     if not overrides:
         return
     nodes = [in_group(node, group, overrides) for _, node in walk(blueprint.chain, solvers=False)]

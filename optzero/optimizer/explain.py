@@ -5,7 +5,6 @@ from typing import Any
 
 from optzero.config.plain import plain
 from optzero.core.blueprint import Blueprint
-from optzero.core.functions import function_name
 from optzero.core.node import (
     WORDS,
     Chain,
@@ -33,14 +32,15 @@ _BARS = "▁▂▃▄▅▆▇█"
 def explain(
     blueprint: Blueprint, engine: Engine, groups: Sequence[Mapping[str, Any]], total: int | None
 ) -> str:
+    """The text of `Modular.explain`. `total` is the length of the run, if that is known."""
     runtime, params = engine.runtime, engine.params
-    stretches = [stage for stage in engine.stages.values() if isinstance(stage, FusedStage)]
-    numbers = {stage: number for number, stage in enumerate(dict.fromkeys(stretches), 1)}
+    fused = [stage for stage in engine.stages.values() if isinstance(stage, FusedStage)]
+    numbers = {stage: number for number, stage in enumerate(dict.fromkeys(fused), 1)}
 
     def tree(chain: Chain, at: str, indent: str) -> Iterator[str]:
         for index, node in enumerate(chain):
             stage = engine.stages.get(f"{at}{index}")
-            notes = [f"fused stretch {numbers[stage]}"] if isinstance(stage, FusedStage) else []
+            notes = [f"fused stage {numbers[stage]}"] if isinstance(stage, FusedStage) else []
             if node.has(Trait.LOSS):
                 notes.append("needs a closure" + ", calls it again" * node.has(Trait.PROBES))
             yield indent + _call(node) + (f"  [{'; '.join(notes)}]" if notes else "")
@@ -70,7 +70,7 @@ def explain(
     lines += [
         f"parameters: {sum(param.size for param in params):,} in {len(params)} tensors",
         f"state: {size:,} bytes",
-        f"fused stretches run {'compiled' if runtime.compiled else 'eagerly'}",
+        f"fused stages run {'compiled' if runtime.compiled else 'eagerly'}",
         f"seed: {blueprint.seed}",
     ]
     return "\n".join(lines)
@@ -90,6 +90,7 @@ def _plots(
 
 
 def _call(node: Node) -> str:
+    """A node with its settings, as in `fast: EMA(momentum=0.5)`. Child chains are left out."""
     kind, kinds = type(node).__name__, child_fields(type(node))
     fields = {}
     for name, value in vars(node).items():
@@ -106,12 +107,8 @@ def _call(node: Node) -> str:
 
 
 def _settings(values: Mapping[str, Any]) -> str:
-    def shown(value: Any) -> Any:
-        if callable(value):
-            return function_name(value) or getattr(value, "__name__", value)
-        return plain(value)
-
-    return ", ".join(f"{name}={shown(value)}" for name, value in values.items())
+    shown = plain(values, named=True).items()
+    return ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in shown)
 
 
 def _listed(params: Sequence[Param]) -> str:

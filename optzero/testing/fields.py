@@ -11,7 +11,7 @@ from torch import Tensor
 
 from optzero.core.errors import ConfigError
 from optzero.core.kinds import Dense, Pointwise
-from optzero.core.node import Chain, Node, child_fields, map_children, replaced, walk
+from optzero.core.node import Node, child_fields, map_nodes, replaced, walk
 from optzero.core.selector import Selector
 from optzero.core.state import State
 from optzero.core.validation import annotations
@@ -27,29 +27,17 @@ class _Bend(Pointwise):
 
 
 def _subject(spec: Spec, kind: type[Node]) -> tuple[str, Node]:
-    found = next(((p, node) for p, node in walk(spec._blueprint.chain) if type(node) is kind), None)
+    """The first node of this kind in the example, with its path."""
+    found = [(path, node) for path, node in walk(spec._blueprint.chain) if type(node) is kind]
     require(found, f"{kind.__name__} is not in its own example")
-    assert found is not None
-    return found
+    return found[0]
 
 
 def _with(spec: Spec, kind: type[Node], fields: dict[str, Any]) -> Spec:
     """The example, with other fields in its first node of this kind."""
-    path, subject = _subject(spec, kind)
-
-    def rebuilt(chain: Chain, at: str) -> Chain:
-        return tuple(one(node, f"{at}{index}") for index, node in enumerate(chain))
-
-    def one(node: Node, at: str) -> Node:
-        if at == path:
-            return replaced(subject, **fields)
-        if not path.startswith(f"{at}."):
-            return node
-        return replaced(node, **map_children(node, lambda p, _, c: rebuilt(c, f"{at}.{p}.")))
-
-    return Spec(
-        chain=list(rebuilt(spec._blueprint.chain, "")), lr=fields.get("lr", spec._blueprint.lr)
-    )
+    path, blueprint = _subject(spec, kind)[0], spec._blueprint
+    chain = map_nodes(blueprint.chain, lambda at, n: replaced(n, **fields) if at == path else n)
+    return Spec(chain=list(chain), lr=fields.get("lr", blueprint.lr))
 
 
 def _alternatives(node: Node, name: str) -> Iterator[Any]:

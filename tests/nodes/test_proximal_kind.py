@@ -108,10 +108,10 @@ def test_a_search_refuses_a_constraint_that_has_state():
         optzero.Spec(chain=["FISTA", Leash()])
 
 
-def test_lr_goes_ahead_of_a_box_in_the_same_fused_stretch():
+def test_lr_goes_ahead_of_a_box_in_the_same_fused_stage():
     lines = train(["Adam", {"Box": {"lower": 0}}], steps=0)[0].explain().splitlines()[1:4]
     assert [line.split()[0][:2] for line in lines] == ["Ad", "LR", "Bo"]
-    assert all("fused stretch 1" in line for line in lines)
+    assert all("fused stage 1" in line for line in lines)
 
 
 @pytest.mark.parametrize(

@@ -250,7 +250,7 @@ def test_explain_tells_routes_closures_fusion_and_bytes():
     split = n.Split(match={"role": "hidden"}, then=n.Adam(), otherwise=[n.LBFGS(), n.StrongWolfe()])
     text = optzero.Modular(Language(False), split, lr=0.1).explain()
     assert "then: mix.weight (4, 4)\n      Adam(beta1=0.9, beta2=0.999, eps=1e-08" in text
-    assert "needs a closure" in text and "fused stretch 1" in text
+    assert "needs a closure" in text and "fused stage 1" in text
     adam = optzero.build(nn.Linear(10, 10), preset="adam").explain()
     assert f"state: {110 * 2 * 4 + 2 * 4} bytes" in adam
 

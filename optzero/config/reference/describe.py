@@ -14,7 +14,7 @@ import optzero.nodes
 from optzero.config.plain import plain
 from optzero.config.resolve.export import as_yaml
 from optzero.core import kinds
-from optzero.core.functions import as_function, function_name
+from optzero.core.functions import as_function
 from optzero.core.node import Node, Trait, child_fields
 from optzero.core.registry import registry
 from optzero.core.selector import as_match
@@ -51,6 +51,9 @@ _TRAITS = {
     "GUARDS": "belongs first",
     "HOLDS_LR": "has the top-level lr as a field",
     "RESIDUALS": "needs residuals",
+    "SUMS": "runs on shards",
+    "ROWS": "leaves rows without a gradient alone",
+    "READS_GRADIENT": "reads the gradient as well as its input",
     "MATRICES": "sees each weight as outputs by inputs, and each expert by itself",
 }
 _TYPES = {float: "number", int: "integer", bool: "true or false", str: "text", type(None): "null"}
@@ -134,11 +137,10 @@ def _listed(names: str | tuple[str, ...]) -> str:
 def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
-    value = plain(field.get_default(call_default_factory=True))
+    value = plain(field.get_default(call_default_factory=True), named=True)
     if isinstance(value, float):
         return f"{value:g}" if float(f"{value:g}") == value else repr(value)
-    text = json.dumps(value, default=lambda thing: function_name(thing) or type(thing).__name__)
-    return text.replace('"', "")
+    return json.dumps(value, default=lambda thing: type(thing).__name__).replace('"', "")
 
 
 def _values(node: type[Node], name: str) -> str:

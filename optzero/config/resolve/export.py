@@ -9,16 +9,26 @@ import yaml
 from optzero.config.document import Keys
 from optzero.config.plain import plain, set_fields
 from optzero.config.resolve.schedules import as_table
-from optzero.config.resolve.words import takers
 from optzero.core.blueprint import Blueprint, GroupRule
 from optzero.core.errors import ConfigError, Fault, shown
-from optzero.core.functions import function_name
-from optzero.core.node import WORDS, Chain, Node, child_fields, label, walk, word_fields
+from optzero.core.node import (
+    WORDS,
+    Chain,
+    Node,
+    child_fields,
+    label,
+    nodes_taking,
+    walk,
+    word_fields,
+)
 from optzero.core.registry import registry
 
 
 def keywords(options: Mapping[str, Any], chain: Chain, blueprint: Blueprint) -> dict[str, Any]:
-    """What all uses of a label share goes under `nodes`, and the rest stays inline."""
+    """The config as top-level keys. `chain` is the one before `LR` and `lr_like` were added.
+
+    Settings that all uses of a label share go under `nodes`, and the rest stay inline.
+    """
     kept = {name: value for name, value in options.items() if _holds(chain, name, value)}
     writer = _Writer(chain, {word: kept[word] for word in WORDS if word in kept})
     written = {
@@ -29,10 +39,11 @@ def keywords(options: Mapping[str, Any], chain: Chain, blueprint: Blueprint) -> 
         "layer_decay": written_layer_decay(blueprint),
     }
     config = kept | {key: value for key, value in written.items() if value or key == "chain"}
-    return dict(_with_names(plain(config)))
+    return dict(plain(config, named=True))
 
 
 def written_layer_decay(blueprint: Blueprint) -> Any:
+    """`layer_decay` as a config writes it: null, the bare factor, or a mapping."""
     decay = blueprint.layer_decay
     return decay and (plain(decay) if decay.blocks else decay.factor)
 
@@ -68,11 +79,12 @@ def as_data(value: Any, path: Keys = ()) -> Any:
 
 
 def as_yaml(config: Mapping[str, Any]) -> str:
-    return dumped(as_data(_with_names(plain(config))), width=100)
+    """A config as the text of a file. Raises ConfigError for what no file can hold."""
+    return dumped(as_data(plain(config, named=True)), width=100)
 
 
 def dumped(data: Mapping[str, Any], **options: Any) -> str:
-    """One key to a line, with the innermost lists and mappings in brackets."""
+    """A mapping as YAML: one key to a line, with the innermost lists and mappings in brackets."""
 
     def dump(key: str, value: Any) -> str:
         style = None if isinstance(value, dict | list) else False
@@ -84,10 +96,10 @@ def dumped(data: Mapping[str, Any], **options: Any) -> str:
 
 
 def _holds(chain: Chain, name: str, value: Any) -> bool:
-    """Whether a top-level value is still true of every node that it reaches."""
+    """Whether a top-level value can be written out: no node that it reaches has another."""
     if name not in WORDS:
         return True
-    nodes = takers(chain, name)
+    nodes = nodes_taking(chain, name)
     if not nodes:
         return name == "weight_decay" and not value
     return all(
@@ -97,15 +109,9 @@ def _holds(chain: Chain, name: str, value: Any) -> bool:
     )
 
 
-def _with_names(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_names(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_names, value))
-    return (function_name(value) or value) if callable(value) else value
-
-
 class _Writer:
+    """Divides the settings of a chain's nodes between `nodes` and the entries of `chain`."""
+
     def __init__(self, chain: Chain, words: Mapping[str, Any]) -> None:
         reached = {path for path, _ in walk(chain, solvers=False)}
         self._own: dict[int, dict[str, Any]] = {}

@@ -10,7 +10,7 @@ from optzero.config.resolve.labels import fields_in, labelled_bodies
 from optzero.config.resolve.options import GroupOptions, Words, read_values
 from optzero.config.resolve.precedence import validated
 from optzero.config.resolve.schedules import Total, check_schedules, read_schedules
-from optzero.config.resolve.words import check_taken, takers
+from optzero.config.resolve.words import check_taken
 from optzero.core.blueprint import GroupRule
 from optzero.core.errors import ConfigError, shown, suggest
 from optzero.core.kinds import (
@@ -28,6 +28,7 @@ from optzero.core.node import (
     child_fields,
     children,
     label,
+    nodes_taking,
     replaced,
     walk,
     word_fields,
@@ -91,9 +92,7 @@ class GroupReader:
         lr = words["lr"].value if "lr" in words else self._lr
         schedules = self._schedules | own
         check_schedules(schedules, self._chain, lr, self._total, self._findings, settled)
-        taken = {
-            w: given.value for w, given in words.items() if w == "lr" or takers(self._chain, w)
-        }
+        taken = {w: words[w].value for w in words if w == "lr" or nodes_taking(self._chain, w)}
         curves = {key: given.value for key, given in own.items()}
         return GroupRule(match, taken, nodes, curves, **{k: v.value for k, v in extras.items()})
 

@@ -9,13 +9,14 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
-from optzero.config.resolve.routes import applies_lr, branches, needs_lr
+from optzero.config.resolve.routes import applies_lr, needs_lr
 from optzero.core.kinds import Container, Pointwise, Projection, Proximal, Reshaping
 from optzero.core.node import (
     Chain,
     Node,
     Trait,
     any_has,
+    branches,
     child_fields,
     label,
     labelled,

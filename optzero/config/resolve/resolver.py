@@ -20,10 +20,10 @@ from optzero.config.resolve.options import Options, Words, check_keys, read_valu
 from optzero.config.resolve.precedence import conflict, strongest
 from optzero.config.resolve.routes import needs_lr, with_lr
 from optzero.config.resolve.schedules import check_schedules, read_schedules
-from optzero.config.resolve.words import check_taken, takers
+from optzero.config.resolve.words import check_taken
 from optzero.core.blueprint import Blueprint, LayerDecay
 from optzero.core.errors import ConfigError, Fault, shown
-from optzero.core.node import WORDS, Chain
+from optzero.core.node import WORDS, Chain, nodes_taking
 from optzero.nodes.step_size.step_size import LR, StepSize
 
 _NOT_OF_A_REFERENCE = ("groups", "schedules", "layer_decay", "lr_like")
@@ -215,10 +215,11 @@ def _check_options(
 ) -> None:
     check_taken(options, chain, top.rank, findings)
     decay = options.get("weight_decay")
-    if decay and decay.value and decay.rank < written.rank and not takers(chain, "weight_decay"):
+    inherited = decay is not None and decay.rank < written.rank and decay.value
+    if inherited and not nodes_taking(chain, "weight_decay"):
         findings.warn(
             written,
-            f"no node in this chain takes the weight_decay of {decay.value} that it inherits. "
+            f"no node in this chain takes the weight_decay of {inherited} that it inherits. "
             "Add WeightDecay, or set weight_decay to 0.",
         )
     if "lr" not in options and needs_lr(chain):

@@ -1,12 +1,8 @@
 """The rule that every route from gradient to step applies `lr` once."""
 
 from optzero.core.kinds import Proximal
-from optzero.core.node import Chain, Child, Node, Role, Trait, children, map_children, replaced
+from optzero.core.node import Chain, Child, Node, Role, Trait, branches, map_children, replaced
 from optzero.nodes.step_size.step_size import LR
-
-
-def branches(node: Node) -> list[Chain]:
-    return [chain for _, marker, chain in children(node) if marker.role is Role.BRANCH]
 
 
 def consumes_lr(node: Node) -> bool:

@@ -8,9 +8,8 @@ from optzero.config.document import Findings, Given
 from optzero.config.plain import set_fields
 from optzero.config.resolve.labels import canonical
 from optzero.config.resolve.options import FROM_THE_HOST
-from optzero.config.resolve.words import takers
 from optzero.core.errors import shown, suggest
-from optzero.core.node import Chain, Node, Trait, label, walk
+from optzero.core.node import Chain, Node, Trait, label, nodes_taking, walk
 from optzero.core.schedule import Curve, Schedules, check_field, check_rate, check_values, curves_of
 
 SCHEDULED_WORDS = ("lr", "weight_decay", "eps", "momentum")
@@ -90,7 +89,7 @@ def _entries(table: Given | None, chain: Chain, findings: Findings) -> Iterator[
         # `lr` and `weight_decay` would also spell nodes.
         node = None if name in SCHEDULED_WORDS else nodes.get(canonical(name))
         if name in SCHEDULED_WORDS:
-            if name != "lr" and body.value is not None and not takers(chain, name):
+            if name != "lr" and body.value is not None and not nodes_taking(chain, name):
                 findings.refuse(body, f"no node in the chain takes {name}.")
             yield name, body
         elif node is None:

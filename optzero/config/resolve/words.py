@@ -1,19 +1,15 @@
-"""Which of torch's words have a node to reach."""
+"""Checks that some node takes each `weight_decay`, `betas`, `eps` or `momentum` that is given."""
 
 from collections.abc import Mapping
 
 from optzero.config.document import Findings, Given, overrides_removing
-from optzero.core.node import WORDS, Chain, Node, walk, word_fields
-
-
-def takers(chain: Chain, word: str) -> list[Node]:
-    return [node for _, node in walk(chain, solvers=False) if word in node.words]
+from optzero.core.node import WORDS, Chain, nodes_taking
 
 
 def check_taken(words: Mapping[str, Given], chain: Chain, rank: float, findings: Findings) -> None:
-    """Objects to each word of this rank that does nothing. A preset's may be left unused."""
+    """Reports each that does nothing. Those below `rank` are a preset's, and may be idle."""
     for word in WORDS:
-        given, nodes = words.get(word), takers(chain, word)
+        given, nodes = words.get(word), nodes_taking(chain, word)
         if given is None or given.rank < rank:
             continue
         if not nodes and word != "weight_decay":
@@ -24,9 +20,5 @@ def check_taken(words: Mapping[str, Given], chain: Chain, rank: float, findings:
                 "no node in the chain takes weight_decay. Add WeightDecay to the chain, "
                 f"or unset it{overrides_removing(given)}.",
             )
-        elif word == "betas" and len(given.value) > 2 and not _takes_three(nodes, given):
+        elif word == "betas" and len(given.value) > max(2, *(len(n.words[word]) for n in nodes)):
             findings.refuse(given, "no node in the chain takes a third beta. Give two.")
-
-
-def _takes_three(nodes: list[Node], betas: Given) -> bool:
-    return any(len(word_fields(node, "betas", betas.value)) > 2 for node in nodes)

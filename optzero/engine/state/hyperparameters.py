@@ -8,7 +8,17 @@ from typing import Any
 from optzero.core.accumulation import calls_per_update
 from optzero.core.errors import ConfigError, Fault
 from optzero.core.kinds import Pointwise
-from optzero.core.node import WORDS, Chain, Node, label, replaced, walk, word_fields, word_value
+from optzero.core.node import (
+    WORDS,
+    Chain,
+    Node,
+    label,
+    nodes_taking,
+    replaced,
+    walk,
+    word_fields,
+    word_value,
+)
 from optzero.core.schedule import (
     Curve,
     Schedules,
@@ -59,10 +69,7 @@ def taken_words(chain: Chain) -> set[str]:
 
 def agreed_words(chain: Chain) -> dict[str, Any]:
     """The value of each word on which all the nodes that take it agree."""
-    nodes = [node for _, node in walk(chain, solvers=False)]
-    values = {
-        word: {word_value(node, word) for node in nodes if word in node.words} for word in WORDS
-    }
+    values = {w: {word_value(node, w) for node in nodes_taking(chain, w)} for w in WORDS}
     return {word: found.pop() for word, found in values.items() if len(found) == 1}
 
 
