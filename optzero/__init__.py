@@ -19,7 +19,8 @@ from optzero.core.names import register
 from optzero.core.registry import registry
 from optzero.lab.record import record
 from optzero.minimization import minimize
-from optzero.optimizer.modular import Modular, Optimizer, Spec, build
+from optzero.optimizer.constructors import Optimizer, build
+from optzero.optimizer.modular import Modular, Spec
 
 _alias_old_modules()
 presets = tuple(_preset_names())

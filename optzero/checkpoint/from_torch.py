@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from optzero.checkpoint.header import refusal
-from optzero.checkpoint.torch_twins import NAMES, SLOTS, writer
+from optzero.checkpoint.torch_buffers import NAMES, SLOTS, writer
 from optzero.config import torch_optim
 from optzero.config.plain import plain
 from optzero.core.blueprint import Blueprint
@@ -25,8 +25,8 @@ _NEEDS = {"nesterov": "momentum", "decoupled_weight_decay": "weight_decay"}
 
 
 @dataclass(frozen=True)
-class Twin:
-    """The nodes that take the steps of a checkpoint's optimizer."""
+class TorchChain:
+    """The chain that equals the optimizer of `torch.optim` which wrote a checkpoint."""
 
     name: str
     kinds: Sequence[str]
@@ -36,7 +36,8 @@ class Twin:
     decay_is_unsure: bool
 
     @classmethod
-    def of(cls, state_dict: Mapping[str, Any]) -> "Twin":
+    def of(cls, state_dict: Mapping[str, Any]) -> "TorchChain":
+        """Works out the optimizer and its switches from a state dict, or raises ValueError."""
         groups, name = state_dict["param_groups"], writer(state_dict)
         if name is None:
             raise refusal(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optzero.checkpoint.from_torch import Twin
+from optzero.checkpoint.from_torch import TorchChain
 from optzero.checkpoint.handover import Handover
 from optzero.checkpoint.header import Groups, Header, Progress, header, read, refusal
 from optzero.checkpoint.identities import overruling, regrouped, saved_identities, treatment
@@ -206,7 +206,7 @@ def _in_saved_order(
 def _load_torchs(target: Target, state_dict: Mapping[str, Any], settings: bool) -> Loaded:
     resolved, groups, infos = target.resolved, target.groups, target.infos
     saved, blueprint = state_dict["param_groups"], resolved.blueprint
-    twin, chain = Twin.of(state_dict), blueprint.chain
+    origin, chain = TorchChain.of(state_dict), blueprint.chain
     sources = _torchs_groups(saved, target)
     names = [name for group in saved for name in group.get("param_names", ())]
     own_names = [target.passed.infos.get(t, infos[t]).names[:1] or (None,) for t in sources]
@@ -214,22 +214,24 @@ def _load_torchs(target: Target, state_dict: Mapping[str, Any], settings: bool) 
     warnings, live = [], dict.fromkeys(target.live)
     if settings:
         for paths in {route(chain, infos[param]) for param in live}:
-            twin.check_equals([node for path, node in walk(chain) if path in paths])
+            origin.check_equals([node for path, node in walk(chain) if path in paths])
         made = [
-            twin.group(sources[own["params"][0]][0], own, blueprint) if own["params"] else (own, [])
+            origin.group(sources[own["params"][0]][0], own, blueprint)
+            if own["params"]
+            else (own, [])
             for own in groups
         ]
         groups = [group for group, _ in made]
         if changed := list(dict.fromkeys(change for _, changes in made for change in changes)):
             warnings.append(replacing(changed))
-        if twin.decay_is_unsure:
+        if origin.decay_is_unsure:
             warnings.append(
                 "The checkpoint does not say whether it is of Adam or of AdamW, as none did before "
                 "torch 2.7. Weight decay goes on in the way of this chain."
             )
     of_params = {param: group for param, (group, _) in sources.items()}
     groups, remarks = under_scheduler(groups, saved, of_params, blueprint, settings)
-    taking = {path for path, node in walk(chain) if twin.takes(node)}
+    taking = {path for path, node in walk(chain) if origin.takes(node)}
     treated = partial(treatment, blueprint, paths=taking, grouped=False)
     flat = {t: replace(info, stacked=False, transposed=False) for t, info in infos.items()}
     overruled = {t: flat[t] for t in infos if treated(flat[t]) != treated(infos[t])}
@@ -239,13 +241,13 @@ def _load_torchs(target: Target, state_dict: Mapping[str, Any], settings: bool) 
         for param, (group, key) in sources.items():
             if entries := state_dict["state"].get(key):
                 live[param] = None
-                handover.offer(param, twin.name, twin.entries(entries, group, chain))
+                handover.offer(param, origin.name, origin.entries(entries, group, chain))
         engine = target.bind(resolved.blueprint, groups, infos, handover.state, live, None)
     unused = live.keys() - handover.offered  # torch makes state at a parameter's first gradient.
     warnings += handover.settle(engine, True, unused, set())
     if handover.lost_all:
-        kinds = " or ".join(twin.kinds)
-        raise refusal(f"it is of torch's {twin.name}, and no parameter here meets {kinds}.")
+        kinds = " or ".join(origin.kinds)
+        raise refusal(f"it is of torch's {origin.name}, and no parameter here meets {kinds}.")
     progress = Progress(True, counted_steps(state_dict), target.supplied_total)
     return Loaded(resolved, groups, infos, engine, list(live), progress, warnings)
 

@@ -14,8 +14,8 @@ from optzero.model.params import Passed
 from optzero.model.roles import Infos, guess_roles
 
 _MOVED_MODULES = {
-    "optzero.factory.spec": "optzero.optimizer.modular",
-    "optzero.factory.modular": "optzero.optimizer.modular",
+    "optzero.factory.spec": "optzero.optimizer.constructors",
+    "optzero.factory.modular": "optzero.optimizer.constructors",
     "optzero.factory.params": "optzero.model.params",
     "optzero.factory.wrappers": "optzero.hosts.wrappers",
 }

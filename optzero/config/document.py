@@ -23,7 +23,7 @@ class Document:
     lines: Mapping[Keys, int | None] = field(default_factory=dict)  # None: set by an override
     root: Keys = ()  # Where the data sits in a larger config. Paths start above it.
     blanks: frozenset[Keys] = frozenset()  # Nulls that were not written out: `key:` and no more.
-    adrift: bool = False  # Part of a host's config, at an unknown key.
+    key_unknown: bool = False  # Whether it is part of a host's config, at a key not known here.
 
     def fault(self, path: Keys, message: str) -> Fault:
         """A fault on the line of `path`, or else on that of the nearest value around it."""
@@ -70,8 +70,8 @@ class Given:
 def overrides_removing(*candidates: Given) -> str:
     """The clause "with the override '~a' or '~b'", if an override can remove any of the values."""
     removals = " or ".join(f"'{given.removal}'" for given in candidates if given.removal)
-    adrift = any(given.document.adrift for given in candidates)
-    note = " (start the path at the optimizer's own key, as in optimizer.lr)" if adrift else ""
+    key_unknown = any(given.document.key_unknown for given in candidates)
+    note = " (start the path at the optimizer's own key, as in optimizer.lr)" if key_unknown else ""
     return removals and f" with the override {removals}{note}"
 
 

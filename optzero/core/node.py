@@ -50,6 +50,7 @@ class Trait(Flag):
     SUMS = auto()  # Combines entries only through `state`, so that they may lie on several ranks.
     ROWS = auto()  # A container that sees whole rows of an embedding, and skips unused ones.
     READS_GRADIENT = auto()  # Sees shapes, and reads the gradient as well as its input.
+    OVERSHOOTS = NONE  # Nothing reads it. Nodes that were written for earlier releases may name it.
 
 
 class Role(Enum):

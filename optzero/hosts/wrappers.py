@@ -4,6 +4,8 @@ FSDP1 and DeepSpeed give each rank flat pieces of the weights, and ZeroRedundanc
 whole ones. Unlike a DTensor, neither says where the rest is.
 """
 
+import multiprocessing
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -100,6 +102,13 @@ def saver_names_parameters() -> bool:
     It names parameters itself, and would look for `param_names` in checkpoints that lack the key.
     """
     return called_from("torch.distributed.checkpoint")
+
+
+def has_lost_logging() -> bool:
+    """Whether this is rank 0 of a Hydra app under `ddp_spawn`, which lacks Hydra's logging."""
+    spawned = multiprocessing.parent_process() is not None and "hydra" in sys.modules
+    ranked = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return spawned and ranked and torch.distributed.get_rank() == 0
 
 
 def check_blueprint(blueprint: Blueprint, partition: Partition | None) -> None:

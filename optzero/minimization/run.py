@@ -20,7 +20,8 @@ from optzero.minimization.robust import NEEDS_RESIDUALS, Robust
 from optzero.minimization.tolerances import Convergence, Reading, penalties_of
 from optzero.minimization.walls import step_inside, stop_short
 from optzero.nodes.control.routing import Switch
-from optzero.optimizer.modular import Modular, Source, build
+from optzero.optimizer.constructors import build
+from optzero.optimizer.modular import Modular, Source
 from optzero.optimizer.repeating import repeating
 
 MAX_STEPS = 500

@@ -26,6 +26,7 @@ from optzero.engine.state.hyperparameters import Hyperparameters
 from optzero.engine.state.params import SHARED, Param
 from optzero.engine.state.store import MISSING, Saved
 from optzero.hosts.meeting import meet
+from optzero.hosts.turns import Turns
 from optzero.hosts.wrappers import (
     Partition,
     check_blueprint,
@@ -41,7 +42,6 @@ from optzero.optimizer.guard import Guard, takes_part
 from optzero.optimizer.monitor import Monitor
 from optzero.optimizer.roster import Roster
 from optzero.optimizer.skips import Skips
-from optzero.optimizer.turns import Turns
 
 
 class Binding:

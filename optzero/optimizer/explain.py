@@ -22,7 +22,7 @@ from optzero.engine.stages.container import ContainerStage
 from optzero.engine.state.hyperparameters import GroupSettings
 from optzero.engine.state.params import Param
 from optzero.model.groups import overrides_of, settings_of
-from optzero.optimizer.courses import courses
+from optzero.optimizer.trajectories import trajectories
 
 _MOST_NAMES = 100
 _COLUMNS = 40
@@ -80,7 +80,7 @@ def _plots(
     settings: GroupSettings, group: Mapping[str, Any], chain: Chain, total: int | None
 ) -> Iterator[str]:
     """A line for each schedule of a group: its values over the run, as bars."""
-    for name, schedule, steps, values in courses(settings, group, chain, total, _COLUMNS):
+    for name, schedule, steps, values in trajectories(settings, group, chain, total, _COLUMNS):
         if not steps:
             yield f"{name}: {_settings(plain(schedule))}, once total_steps is supplied"
             continue

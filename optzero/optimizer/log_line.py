@@ -1,12 +1,9 @@
 """The line that is logged for each optimizer that is built."""
 
 import logging
-import multiprocessing
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch.nn.parameter import is_lazy
 
 from optzero.config.resolve.lr_like import LABEL
@@ -14,6 +11,7 @@ from optzero.core.blueprint import Blueprint
 from optzero.core.kinds import Container
 from optzero.core.node import Chain, Node, children, label, walk, word_value
 from optzero.core.selector import ParamInfo
+from optzero.hosts.wrappers import has_lost_logging
 from optzero.nodes.norms.grafting import Graft
 from optzero.optimizer.binding import Binding
 
@@ -23,7 +21,7 @@ log = logging.getLogger("optzero")
 def log_build(binding: Binding) -> None:
     """Logs what will run at level INFO, or prints it in a worker that has lost Hydra's logging."""
     enabled = log.isEnabledFor(logging.INFO)
-    if not enabled and not _is_first_spawned_worker():
+    if not enabled and not (log.level == logging.NOTSET and has_lost_logging()):
         return
     infos = [binding.roster.infos[p] for p in binding.params() if p in binding.live or is_lazy(p)]
     line = summary(binding.blueprint, infos, binding.optimizer.param_groups)
@@ -54,6 +52,7 @@ def summary(
 
 
 def _chain(chain: Chain, reaching: Sequence[ParamInfo]) -> str:
+    """A chain on one line. `reaching` are the parameters that pass through it."""
     return f"[{', '.join(_node(node, reaching) for node in chain)}]"
 
 
@@ -73,12 +72,3 @@ def _node(node: Node, reaching: Sequence[ParamInfo]) -> str:
 
 def _tensors(count: int) -> str:
     return f"{count} tensor{'s' * (count != 1)}"
-
-
-def _is_first_spawned_worker() -> bool:
-    """As under `ddp_spawn`, whose processes start afresh. A level set for optzero is respected."""
-    spawned = multiprocessing.parent_process() is not None and "hydra" in sys.modules
-    if not spawned or log.level != logging.NOTSET:
-        return False
-    ranked = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return ranked and torch.distributed.get_rank() == 0

@@ -11,7 +11,7 @@ from optzero.lab.report import main
 from optzero.lab.report.intervals import Estimate
 from optzero.lab.report.ranking import rank
 from optzero.lab.report.runs import survey
-from optzero.lab.report.schedules import courses_of
+from optzero.lab.report.schedules import trajectories_of
 from optzero.lab.training.record import Plan, Record
 from optzero.optimizer.modular import Spec
 
@@ -305,7 +305,7 @@ def test_schedules_are_drawn():
     schedules = {"lr": {"decay": "linear"}, "Adam": {"beta1": {"warmup": 10}}}
     config = {"lr": 0.1, "chain": ["Adam"], "schedules": schedules, "total_steps": "auto"}
     [entry] = entries(record([3, 2, 1]).model_copy(update={"optimizer": config}))
-    ends = {c.name: (c.values[0], c.values[-1], c.steps[-1]) for c in courses_of(entry)}
+    ends = {c.name: (c.values[0], c.values[-1], c.steps[-1]) for c in trajectories_of(entry)}
     assert ends["lr"] == pytest.approx((0.1, 0.005, 20))
     assert ends["Adam.beta1"] == pytest.approx((0.09, 0.9, 20))
     assert main(["runs"]) == 0

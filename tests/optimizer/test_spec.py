@@ -11,11 +11,10 @@ import torch
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
-from optzero import LintWarning
+from optzero import LintWarning, Spec, build
 from optzero import nodes as n
 from optzero.core.errors import ConfigError
 from optzero.core.kinds import Pointwise
-from optzero.optimizer.modular import Spec, build
 
 CONFIG = {
     "lr": 0.1,

@@ -50,7 +50,7 @@ def load(
 
 def from_keywords(keywords: Mapping[str, Any]) -> Document:
     """The keyword arguments of `Spec` or `Optimizer`. Nothing in them is interpolated."""
-    return Document(plain(keywords), adrift=any(map(is_omegaconf, keywords.values())))
+    return Document(plain(keywords), key_unknown=any(map(is_omegaconf, keywords.values())))
 
 
 def placed_in_host(keywords: Mapping[str, Any]) -> Document:

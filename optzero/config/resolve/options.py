@@ -178,7 +178,7 @@ def _stale(given: Given) -> str:
     name, document = given.path[-1], given.document
     if name == "params" or document.file:
         return ""
-    if not (_torch_takes(name) or document.adrift or document.root):
+    if not (_torch_takes(name) or document.key_unknown or document.root):
         return ""
     return f" If another optimizer's config left it behind, remove it{overrides_removing(given)}."
 

@@ -1,7 +1,7 @@
 """From a config's documents to its blueprint, or to everything that is wrong with it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import reduce
 from typing import Any
 
@@ -31,6 +31,8 @@ _NOT_OF_A_REFERENCE = ("groups", "schedules", "layer_decay", "lr_like")
 
 @dataclass(frozen=True)
 class Resolved:
+    """A valid config: ready to run as `blueprint`, and ready to write out as `keywords`."""
+
     blueprint: Blueprint
     keywords: dict[str, Any]
     warnings: tuple[Fault, ...]
@@ -39,7 +41,11 @@ class Resolved:
 
 
 def resolve(*documents: Document) -> Resolved:
-    """Each document beats those before it, and its own preset, wherever each wrote a value."""
+    """Merges and validates documents. Each overrides those before it, and its own preset.
+
+    Raises:
+        ConfigError: With every fault that was found.
+    """
     findings = Findings()
     layers = [
         Given(document.data, document.root, document, rank)
@@ -58,7 +64,7 @@ def resolve(*documents: Document) -> Resolved:
     tables = [layer["nodes"] for layer in layers if layer.value.get("nodes") is not None]
     table = read_table(tables, findings)
     words = {word: options[word] for word in WORDS if word in options}
-    if lenient:  # The words are the old optimizer's, and so yield to what is said of a node.
+    if lenient:  # These values are the replaced optimizer's, so a node's own field overrides them.
         words = {word: replace(given, rank=given.rank - 0.5) for word, given in words.items()}
     builder = ChainBuilder(table, words, findings)
     chain = _chain(builder, keys, top, findings)
@@ -85,26 +91,14 @@ def resolve(*documents: Document) -> Resolved:
     groups = reader.read(keys.get("groups"))
     layer_decay = _layer_decay(_merged(layers, "layer_decay"), findings)
     findings.raise_faults()
-    plain_options = (
-        "seed",
-        "compile",
-        "buckets",
-        "lr_scale",
-        "total_steps",
-        "on_load",
-        "monitor",
-        "host",
-    )
-    eight_bit = values.get("state_dtype") == "int8"
+    settings = {own.name: values[own.name] for own in fields(Blueprint) if own.name in values}
+    if "state_dtype" in settings:
+        settings["state_dtype"] = getattr(torch, settings["state_dtype"])
+    if settings.get("state_dtype") is torch.int8:
+        settings.setdefault("rounding", "stochastic")
+    curves = {key: given.value for key, given in schedules.items() if given.value}
     blueprint = Blueprint(
-        finished,
-        lr,
-        groups,
-        state_dtype=getattr(torch, values["state_dtype"]) if "state_dtype" in values else None,
-        rounding=values.get("rounding", "stochastic" if eight_bit else "compensated"),
-        layer_decay=layer_decay,
-        schedules={key: given.value for key, given in schedules.items() if given.value},
-        **{name: values[name] for name in plain_options if name in values},
+        finished, groups=groups, layer_decay=layer_decay, schedules=curves, **settings
     )
     warnings = tuple(dict.fromkeys(findings.warnings))
     sources = {key: given.document for key, given in (keys | options).items()}
@@ -140,7 +134,7 @@ def _layer_decay(given: Given | None, findings: Findings) -> LayerDecay | None:
     if given is None or given.value is None:
         return None
     if isinstance(given.value, dict):
-        return findings.attempt(given, lambda fields: LayerDecay(**fields))
+        return findings.attempt(given, lambda own: LayerDecay(**own))
     try:
         return LayerDecay(factor=given.value, blocks=None)
     except ConfigError as error:
@@ -175,8 +169,8 @@ def _lr(
     written = list(builder.lr_values)
     for name, entry in table.items():
         if entry.node and _is_implied(entry) and name not in builder.used:
-            fields = (fields_in(entry.node, body, findings) for body in entry.bodies)
-            written += [each["lr"] for each in fields if "lr" in each]
+            bodies = (fields_in(entry.node, body, findings) for body in entry.bodies)
+            written += [each["lr"] for each in bodies if "lr" in each]
     rates = [options["lr"]] if "lr" in options else []
     for given in written:
         rates += [

@@ -22,7 +22,8 @@ from optzero.core.validation import faults_of
 from optzero.lab.training.ranks import Ranks
 from optzero.lab.training.seeding import seed_globals
 from optzero.lab.training.settings import Settings
-from optzero.optimizer.modular import Spec, build
+from optzero.optimizer.constructors import build
+from optzero.optimizer.modular import Spec
 
 HAS_WHITELIST = hasattr(hydra.utils, "execution_whitelist")
 """From 1.4 on, Hydra asks which targets a config may instantiate."""

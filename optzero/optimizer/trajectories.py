@@ -8,16 +8,18 @@ from optzero.core.schedule import Curve, curves_of
 from optzero.engine.state.hyperparameters import GroupSettings, in_group
 
 
-class Course(NamedTuple):
+class Trajectory(NamedTuple):
+    """What one schedule gives `lr`, or the field `name`, at some steps of the run."""
+
     name: str
     schedule: Curve
     steps: list[int]  # Empty if it needs the length of the run, and that is not known.
     values: list[float]
 
 
-def courses(
+def trajectories(
     settings: GroupSettings, group: Mapping[str, Any], chain: Chain, total: int | None, count: int
-) -> Iterator[Course]:
+) -> Iterator[Trajectory]:
     """Each schedule of a group, at `count` evenly spaced steps."""
     moved = [("lr", settings.configured_lr, settings.schedules.get("lr"))]
     for _, written in walk(chain):
@@ -33,4 +35,6 @@ def courses(
             last = total or schedule.turns(None)[-1] * (10 if schedule.decay else 2)
             steps = [1 + round((last - 1) * index / (count - 1)) for index in range(count)]
         scale = settings.lr_scale if name == "lr" else 1.0
-        yield Course(name, schedule, steps, [scale * schedule.at(s, value, total) for s in steps])
+        yield Trajectory(
+            name, schedule, steps, [scale * schedule.at(s, value, total) for s in steps]
+        )

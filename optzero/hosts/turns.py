@@ -1,4 +1,7 @@
-"""Steps for a host that calls `step` once for each piece of the model, and hides the others."""
+"""Steps under DeepSpeed's ZeRO, which calls `step` once for each flat piece of the model.
+
+During each call it hides the other pieces from `param_groups`.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optzero.checkpoint.header import Progress
 from optzero.core.errors import ConfigError
 from optzero.engine.state.params import SHARED
 from optzero.engine.state.store import Saved
 
 
 class Turns:
-    """Makes one step of a round of such calls. A round ends when a piece comes up again.
+    """Makes one optimizer step of the calls for all pieces: a round, until a piece comes again.
 
     During a call the optimizer has all pieces in its groups, so none loses its state, and only
     those that the host has shown have gradients. Each call of a round starts from the same counts,
@@ -71,8 +73,8 @@ class Turns:
             for piece, grad in grads.items():
                 piece.grad = grad
 
-    def begin(self, due: set[Tensor], progress: Progress, state: Saved) -> None:
-        """Records the counts at the start of a round, or else sets them back to that record."""
+    def begin(self, due: set[Tensor], progress: Any, state: Saved) -> None:
+        """Saves `progress.steps` and shared state at the start of a round, or restores them."""
         shared = {k: v for own in state.values() for k, v in own.items() if k.startswith(SHARED)}
         if self._done and self._done.isdisjoint(due):
             self._done |= due
