@@ -62,7 +62,7 @@ def rate_shapes(optimizer: Driven) -> list[RateShape]:
 def values_to_log(optimizer: Driven, prefix: str = "optzero") -> dict[str, float]:
     """The last step's rate and scheduled values, as `optzero/lr` or `optzero/group1/NAG.momentum`.
 
-    All that any host's logger gets from optzero comes from here.
+    These go to a host's logger as often as its own values do.
     """
     keys = ["lr", *optimizer._binding.blueprint.scheduled()]
     groups = optimizer.param_groups
@@ -73,3 +73,8 @@ def values_to_log(optimizer: Driven, prefix: str = "optzero") -> dict[str, float
         place = f"{prefix}/group{number}" if len(groups) > 1 else prefix
         logged |= {f"{place}/{key}": values[key] for key in keys if key in values}
     return logged
+
+
+def health_to_log(optimizer: Driven, prefix: str = "optzero") -> dict[str, float]:
+    """A monitor's figures, as `optzero/grad_norm`, once after each step that it has measured."""
+    return {f"{prefix}/{key}": own for key, own in optimizer._binding.monitor.take("host").items()}

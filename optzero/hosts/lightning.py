@@ -15,7 +15,14 @@ from optzero.core.errors import ConfigError
 from optzero.core.kinds import Search
 from optzero.core.node import Trait, any_has, label, walk
 from optzero.hosts import lengths
-from optzero.hosts.driven import Driven, rate_shapes, steps_taken, unwrapped, values_to_log
+from optzero.hosts.driven import (
+    Driven,
+    health_to_log,
+    rate_shapes,
+    steps_taken,
+    unwrapped,
+    values_to_log,
+)
 from optzero.hosts.frames import called_from, caller
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -47,10 +54,14 @@ class Follower:
                 lengths.extrapolate(optimizer, progress, done)
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        if trainer._logger_connector.should_update_logs:
-            for index, optimizer in _ours(trainer).items():
-                prefix = f"optzero{index}" if len(trainer.optimizers) > 1 else "optzero"
+        for index, optimizer in _ours(trainer).items():
+            prefix = f"optzero{index}" if len(trainer.optimizers) > 1 else "optzero"
+            if trainer._logger_connector.should_update_logs:
                 module.log_dict(values_to_log(optimizer, prefix), on_step=True, on_epoch=False)
+            # `log_dict` would drop those that fall between two of `log_every_n_steps`.
+            if health := health_to_log(optimizer, prefix):
+                for logger in trainer.loggers:
+                    logger.log_metrics(health, trainer.fit_loop.epoch_loop._batches_that_stepped)
 
     def on_validation_start(self, trainer: Any, _: Any) -> None:
         _switch(trainer, training=False)

@@ -1,15 +1,16 @@
 """Keeps an optimizer in step with the `Trainer` of transformers."""
 
 import weakref
+from copy import copy
 from functools import partial
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
 from optzero.core.errors import ConfigError
 from optzero.core.node import walk
 from optzero.hosts import lengths
-from optzero.hosts.driven import Driven, rate_shapes, unwrapped, values_to_log
+from optzero.hosts.driven import Driven, health_to_log, rate_shapes, unwrapped, values_to_log
 from optzero.hosts.frames import caller
 from optzero.hosts.training_arguments import adopt_arguments
 from optzero.nodes.momentum.iterate_averaging import ScheduleFree
@@ -23,7 +24,7 @@ class FollowTrainer(TrainerCallback):
     - Every saved model, and the finished one, has a chain's evaluation weights.
     - `total_steps: auto` becomes the length of the run.
     - The default linear decay gives way to a schedule in the config, or to a schedule-free chain.
-    - Scheduled values are logged, as `optzero/lr` and the like.
+    - Scheduled values are logged, as `optzero/lr` and the like, and so are a monitor's figures.
 
     Naming it, as in `Trainer(model, args, callbacks=[FollowTrainer()])`, changes nothing.
     """
@@ -40,6 +41,9 @@ class FollowTrainer(TrainerCallback):
         _switch(kwargs["optimizer"], training=True)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        optimizer = unwrapped(kwargs["optimizer"])
+        if optimizer is not None and (health := health_to_log(optimizer)):
+            _log_quietly(caller(_TRAIN), health)
         if control.should_evaluate or control.should_save:
             _switch(kwargs["optimizer"], training=False)
 
@@ -106,6 +110,15 @@ def _follow(trainer: Any, optimizer: Driven) -> FollowTrainer:
 def _switch(wrapped: Any, training: bool) -> None:
     if (optimizer := unwrapped(wrapped)) is not None:
         optimizer.train(training)
+
+
+def _log_quietly(trainer: Any, values: dict[str, float]) -> None:
+    """As `Trainer.log`, which would also print them, and cancel this step's log of the loss."""
+    state, handler = trainer.state, copy(trainer.callback_handler)
+    printers = PrinterCallback, ProgressCallback
+    handler.callbacks = [each for each in handler.callbacks if not isinstance(each, printers)]
+    state.log_history.append(values | {"epoch": state.epoch, "step": state.global_step})
+    handler.call_event("on_log", trainer.args, state, trainer.control, logs=values)
 
 
 def _save_model(weak_trainer: "weakref.ref[Any]", *args: Any, **kwargs: Any) -> Any:

@@ -60,6 +60,7 @@ class RecordRun(Callback):
         self._held = hosted.claim(folder, record, resuming) if leads else ExitStack()
         watched = self.metric if self.stop_early else None
         self._recorder = Recorder(record, folder, writes=leads, stop_early=watched)
+        self._recorder.optimizer = optimizer
         self._recorder.save()
         # Only rank 0 need have the folder that the search wrote to.
         self._may_end = trainer.strategy.broadcast(self._recorder.watch is not None)

@@ -26,6 +26,7 @@ def attended_step(binding: Binding, closure: Callable[..., Any] | None) -> Any:
             meet(optimizer, stepping=True)
             closure = _first_closure(binding, closure)
             binding.skips = Skips() if any_has(binding.blueprint.chain, Trait.GUARDS) else None
+            binding.monitor.sees_a_part = bool(binding.partition and binding.partition.divided)
             binding.started = True
             binding.routine = not (turns or binding.skips or needs_attention(binding.blueprint))
         if turns and due:

@@ -89,7 +89,7 @@ NARROW = {
     "int8": {"preset": "adamw", "state_dtype": "int8"},
     "int8_on_owners": {"preset": "soap_muon", "state_dtype": "int8"},
 }
-KEPT = Path(mixture.__file__).with_name("kept")
+KEPT = Path(__file__).parents[1] / "checkpoint/kept"
 RELEASED = torch.load(KEPT / "1-mixture.pt")
 
 

@@ -12,13 +12,14 @@ def bare_key(override: str) -> str:
 
 
 def override_labels(overrides: Iterable[str]) -> dict[str, str]:
-    """Each override's value by its key, without signs or quotes."""
+    """Each override's value by its key, without signs or quotes. `monitor=N` sets no run apart."""
     labels = {}
     for override in overrides:
         value = override.partition("=")[2]
         if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
             value = value[1:-1]
-        labels[bare_key(override)] = "deleted" if override.startswith("~") else value
+        if not (bare_key(override).endswith(".monitor") and value.isdigit()):
+            labels[bare_key(override)] = "deleted" if override.startswith("~") else value
     return labels
 
 

@@ -34,7 +34,6 @@ class RecordedJob:
         self.hydra = hydra
         self.recorder: Recorder | None = None  # From the first point on.
         self._optimizer: torch.optim.Optimizer | None = None
-        self._described: torch.optim.Optimizer | None = None
         self._step = -math.inf  # That of the last point.
         self._since: float | None = None  # When the present stretch of training began.
         self._stepped = -math.inf
@@ -55,7 +54,7 @@ class RecordedJob:
                     "Count steps from the start of the run, not from that of each epoch."
                 )
             self._add_time(record, step)
-            self._describe(record)
+            self._describe(recorder)
             self._step, ending = step, recorder.add(step, {name: value})
         elif step != self._step:
             raise ConfigError(
@@ -74,7 +73,7 @@ class RecordedJob:
         with self._held:
             if self.recorder is None:
                 return
-            self._describe(self.recorder.record)
+            self._describe(self.recorder)
             self.recorder.close(error)
         if self._optimizer and (fault := hosted.misplaced_preset(self.hydra, self._optimizer)):
             warn(fault)
@@ -88,11 +87,11 @@ class RecordedJob:
             self._held.enter_context(hosted.claim(folder, record))
         return Recorder(record, folder, writes=leads)
 
-    def _describe(self, record: Record) -> None:
-        if self._described is not self._optimizer:
-            self._described = self._optimizer
+    def _describe(self, recorder: Recorder) -> None:
+        if recorder.optimizer is not self._optimizer:
+            recorder.optimizer = self._optimizer
             for field, value in hosted.description(self.hydra, self._optimizer).items():
-                setattr(record, field, value)
+                setattr(recorder.record, field, value)
 
     def _add_time(self, record: Record, step: float) -> None:
         """What follows the last step before a point is evaluation."""

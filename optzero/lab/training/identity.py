@@ -27,7 +27,17 @@ def app_identity(
         sweep = next((above for above in here.parents if (above / "multirun.yaml").exists()), here)
         config = {"folder": str(sweep)}
     seed = labels.get("seed", config.get("seed", ""))
-    return {"seed": str(seed), "optimizer": optimizer, "config": config}
+    return dict(unmonitored({"seed": str(seed), "optimizer": optimizer, "config": config}))
+
+
+def unmonitored(config: Any) -> Any:
+    """A config without the `monitor` of optzero's optimizers in it, which changes no result."""
+    if isinstance(config, list):
+        return list(map(unmonitored, config))
+    if not isinstance(config, dict):
+        return config
+    is_ours = config.get("_target_") in ("optzero.Optimizer", "optzero.Spec", "optzero.build")
+    return {k: unmonitored(v) for k, v in config.items() if not (is_ours and k == "monitor")}
 
 
 def as_json(value: Any) -> Any:

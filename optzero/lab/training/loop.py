@@ -68,6 +68,7 @@ class Loop:
     def run(self, on_step: Callable[[], None] = lambda: None) -> None:
         watched = "loss" if self.settings.stop_early else None
         recorder = Recorder(self.record, self.folder, writes=self.ranks.leads, stop_early=watched)
+        recorder.optimizer = self.optimizer
         try:
             self._train(recorder, on_step)
         except _Ended as ended:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from optzero.lab.training.health import HealthFile
 from optzero.lab.training.record import Record
 from optzero.lab.training.stopping import Ending, Limits, Watch
 
@@ -33,6 +34,9 @@ class Recorder:
             self.watch = Watch(stop_early, Limits() if is_gain else None)
         self.is_finite = True
         """Whether the latest value of the run's metric is."""
+        self.optimizer: object = None
+        """The run's, once the caller knows it. What its monitor measures is saved too."""
+        self._health = HealthFile(folder, resuming=bool(record.history))
         self._saved = -math.inf
         for point in record.history:
             self._judge(point["step"], point)
@@ -70,6 +74,7 @@ class Recorder:
     def save(self) -> None:
         if self._writes:
             self.record.save(self.folder)
+            self._health.update(self.optimizer)
         self._saved = time.monotonic()
 
     def save_if_due(self) -> None:

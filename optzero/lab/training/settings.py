@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from optzero.core.errors import ConfigError
 from optzero.core.node import WORDS
 from optzero.core.validation import faults_of
+from optzero.lab.training.identity import unmonitored
 from optzero.lab.training.record import is_maximized
 
 Count = Annotated[int, Field(gt=0, strict=True)]
@@ -78,4 +79,4 @@ class Settings(BaseModel):
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a run to be continued."""
-        return self.model_dump(exclude=INCIDENTAL)
+        return dict(unmonitored(self.model_dump(exclude=INCIDENTAL)))

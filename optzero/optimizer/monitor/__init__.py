@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from optzero.core.accumulation import calls_per_update
+from optzero.core.errors import warn
 from optzero.core.node import Trait, any_has, label, walk
 from optzero.core.stops import Stop
 from optzero.engine.closure.gradients import Gradients
@@ -47,6 +48,7 @@ class Monitor:
         self.step = 0
         self.metrics: dict[str, float] = {}
         self.history: list[Reading] = []
+        self.sees_a_part = False
         self.places = Places(roster)
         self.faults = Faults(self.places)
         self._summary: dict[str, float] = {}
@@ -121,6 +123,11 @@ class Monitor:
         return list(reasons.values())
 
     def _publish(self, engine: Engine, watch: Watch, step: int) -> None:
+        if self.sees_a_part and not self.step:
+            warn(
+                "Under FSDP1 and ZeRO the monitor's figures cover only the part of the model that "
+                "this rank has stepped last. For those of the whole model, use FSDP2 or DDP."
+            )
         watch.join_shards()
         weights, steps = watch.squares.pop(WEIGHT), watch.squares.pop(STEP, {})
         grads = watch.accumulated or watch.squares.get(GRADIENT, {})

@@ -1,0 +1,64 @@
+"""The file in which a run keeps what its optimizer's monitor has measured."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from optzero.lab.training.record import replacing
+from optzero.optimizer.modular import Modular
+from optzero.optimizer.monitor import Reading
+from optzero.optimizer.monitor.places import Place
+
+HEALTH = "optzero-health.json"
+
+
+class Health(BaseModel):
+    """The contents of that file."""
+
+    parameters: list[Place] = []
+    """In their model's order."""
+    readings: list[Reading] = []
+    fault: str = ""
+    """What was said of the first value that was not finite."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    @classmethod
+    def found_in(cls, folder: Path) -> "Health | None":
+        """The folder's, if it has one that can be read."""
+        try:
+            return cls.model_validate_json((folder / HEALTH).read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+
+class HealthFile:
+    """Keeps a folder's file up to date. A run that is `resuming` adds to the readings in it."""
+
+    def __init__(self, folder: Path, resuming: bool) -> None:
+        self._folder = folder
+        self._earlier = (Health.found_in(folder) if resuming else None) or Health()
+        self._saved: tuple[int, object] = 0, None
+
+    def update(self, optimizer: object) -> None:
+        if not isinstance(optimizer, Modular):
+            return
+        monitor = optimizer._binding.monitor
+        fault, history = monitor.faults.first, monitor.history
+        if self._saved == (monitor.step, fault):
+            return
+        earlier = [
+            own for own in self._earlier.readings if not history or own.step < history[0].step
+        ]
+        health = Health(
+            parameters=list(monitor.places.of.values()),
+            readings=[*earlier, *map(_rounded, history)],
+            fault=fault.message if fault else "",
+        )
+        with replacing(self._folder / HEALTH) as file:
+            file.write(health.model_dump_json().encode())
+        self._saved = monitor.step, fault
+
+
+def _rounded(reading: Reading) -> Reading:
+    return Reading(reading.step, {key: float(f"{own:.6g}") for key, own in reading.figures.items()})
