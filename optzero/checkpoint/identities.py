@@ -65,7 +65,7 @@ def regrouped(blueprint: Blueprint, ours: Infos, theirs: Infos) -> bool:
 
 
 def overruling(infos: Sequence[ParamInfo]) -> str:
-    """The warning that these parameters keep their saved identities."""
+    """The warning that these parameters keep the group, route or layout of the checkpoint."""
     names = [info.names[0] if info.names else str(tuple(info.tensor.shape)) for info in infos]
     listed = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
     return (

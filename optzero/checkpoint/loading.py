@@ -100,6 +100,7 @@ def copied(value: Any) -> Any:
 def _load_as(
     identities: Infos, target: Target, theirs: Header, state_dict: Any, settings: bool
 ) -> Loaded:
+    """Loads a checkpoint of optzero, taking each tensor to have had these roles and layouts."""
     saved, resolved, own = state_dict["param_groups"], target.resolved, target.infos
     grouped = "groups" in (theirs["config"] or ["groups"])
     groups, warnings = _groups_as_saved(identities, target, theirs, saved, grouped, settings)
@@ -193,7 +194,7 @@ def _groups_as_saved(
 def _in_saved_order(
     theirs: Header, saved: Groups, groups: Groups, target: Target, settings: bool
 ) -> list[Tensor]:
-    """Our parameter for each saved one. Only buffers can move to other groups, not settings."""
+    """Our parameter for each saved one. Without `settings`, it may now be in another group."""
     infos = target.infos
     if not settings and (found := as_passed(theirs, target.passed, infos)):
         shapes = [list(infos[param].tensor.shape) for param in found]
@@ -204,6 +205,7 @@ def _in_saved_order(
 
 
 def _load_torchs(target: Target, state_dict: Mapping[str, Any], settings: bool) -> Loaded:
+    """Loads a checkpoint of `torch.optim`, and gives its buffers to the nodes that equal it."""
     resolved, groups, infos = target.resolved, target.groups, target.infos
     saved, blueprint = state_dict["param_groups"], resolved.blueprint
     origin, chain = TorchChain.of(state_dict), blueprint.chain

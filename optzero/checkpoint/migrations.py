@@ -23,7 +23,7 @@ _NODE_MODULES = """adam adam_successors adam_variants averaging cautious clippin
 diagonal_hessian elementwise gates grafting history homotopies iterate_averaging loss
 matrix_momentum momentum penalty prodigy projections routing second_moments sharpness sign sources
 step_size weight_decay zeroth_order"""
-"""Those under `optzero.nodes` that held nodes before each family had a folder."""
+"""The modules under `optzero.nodes` that held nodes before each family had a folder."""
 
 
 def alias_old_modules() -> None:

@@ -135,7 +135,7 @@ def saved_config(theirs: Mapping[str, Any], ours: Resolved) -> Resolved:
 
 
 def _operand(own: Chain | float, saved: float | None) -> Chain | float:
-    """A saved number replaces our number, or our empty chain. Our nodes always stay."""
+    """The saved number of an operand, unless there is none or we have nodes in its place."""
     return own if saved is None or (isinstance(own, tuple) and own) else saved
 
 

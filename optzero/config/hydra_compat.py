@@ -105,7 +105,7 @@ def _parse_tree(text: str) -> Any:
 
 
 def _config_loader() -> Any:
-    """That of the running app, if there is one. It expands `glob(*)`."""
+    """The running app's config loader, which expands `glob(*)`. None outside an app."""
     from hydra.core.global_hydra import GlobalHydra
 
     app = GlobalHydra.instance()

@@ -21,7 +21,7 @@ def excess(values: int, depth: int) -> str:
 
 
 def excess_text(text: str) -> str:
-    """The same for an override or an interpolation, whose parser slows down with each bracket."""
+    """Which limit an override or an interpolation is over, or nothing. Brackets slow its parser."""
     if len(text) > TEXT or sum(map(text.count, "[{(")) > DEPTH:
         return f"is over the limit of {TEXT:,} characters or {DEPTH} brackets in one value."
     return ""

@@ -1,1 +1,1 @@
-"""What a node is, and the engine that runs a chain of them."""
+"""What a node is: its kinds, fields, slots and state, and the objective that it may read."""

@@ -1,4 +1,4 @@
-"""A config with nothing left to look up: what the config layer hands to the factory."""
+"""A config with nothing left to look up: what the config layer hands to the optimizer."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -44,7 +44,7 @@ class Host(Settings):
 
 @dataclass(frozen=True)
 class Blueprint:
-    """In `chain` every node has its label and its final fields, and every route has its LR."""
+    """A resolved config. Every node has its label and final fields, and every route its LR."""
 
     chain: Chain
     lr: float = 1.0

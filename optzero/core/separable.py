@@ -16,7 +16,7 @@ class Separable(NamedTuple):
     l1: float = 0.0
 
     def rounded(self, dtype: torch.dtype) -> "Separable":
-        """The same, with each bound moved inwards to a number that `dtype` can hold."""
+        """A copy with each bound moved inwards to a number that `dtype` can hold."""
         return Separable(*_rounded_numbers(self.lower, self.upper, dtype), self.l1)
 
 

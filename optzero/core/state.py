@@ -25,6 +25,7 @@ class Measure(NamedTuple):
 
 
 def reduce_whole(kind: Reduction, tensors: Sequence[Tensor], tensorwise: bool) -> list[Tensor]:
+    """Reduces tensors that lie whole on this rank, with no pass or collective."""
     return [getattr(tensor, kind)() for tensor in tensors]
 
 

@@ -78,6 +78,7 @@ def _exempt(spec: Spec) -> set[str]:
 
 
 def _run(subject: str, checks: Iterable[partial[None]], exempt: Collection[str]) -> None:
+    """Runs all checks but the exempt, and raises one AssertionError for those that fail."""
     failures: dict[str, Exception] = {}
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore", ChainWarning)

@@ -41,6 +41,7 @@ def _with(spec: Spec, kind: type[Node], fields: dict[str, Any]) -> Spec:
 
 
 def _alternatives(node: Node, name: str) -> Iterator[Any]:
+    """Other values to try for a field. The node may refuse some."""
     value, marker = getattr(node, name), child_fields(type(node)).get(name)
     allowed = list(annotations(type(node).model_fields[name]))
     if marker:

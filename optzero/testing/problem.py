@@ -17,6 +17,7 @@ SHAPES: tuple[tuple[int, ...], ...] = ((3, 4), (4,), (3, 4), (2, 2, 2))
 def start(
     shapes: Sequence[tuple[int, ...]] = SHAPES, dtype: torch.dtype = torch.float64
 ) -> list[Tensor]:
+    """New parameters with seeded values in [-1, 1]."""
     generator = torch.Generator(torch.get_default_device()).manual_seed(0)
     draws = [torch.rand(shape, generator=generator, dtype=torch.float64) for shape in shapes]
     return [(2 * draw - 1).to(dtype).requires_grad_() for draw in draws]
@@ -84,5 +85,6 @@ def same(first: Tensor, second: Tensor, tolerance: float = 0.0) -> bool:
 
 
 def overlap(tensors: Iterable[Tensor]) -> bool:
+    """Whether any two of the tensors share memory."""
     spans = sorted((t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors if math.prod(t.shape))
     return any(end > begin for (_, end), (begin, _) in pairwise(spans))

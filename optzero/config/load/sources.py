@@ -87,6 +87,7 @@ def _holds(container: Any, data: Mapping[str, Any]) -> bool:
 
 
 def key_in_root(container: Any) -> Keys:
+    """The path from the root of a `DictConfig` to this part of it."""
     return tuple(split(full_key(container)))
 
 

@@ -95,6 +95,7 @@ def families() -> dict[str, list[type[Node]]]:
 
 
 def describe(node: type[Node]) -> Description:
+    """A node's docstring, traits, fields and example, as text."""
     traits = (
         _TRAITS.get(name, name.lower().replace("_", " "))
         for name, trait in Trait.__members__.items()

@@ -28,6 +28,7 @@ _TYPE: Schema = {"type": {"type": "string"}}
 
 
 def json_schema() -> Schema:
+    """The schema for all nodes that are now registered."""
     nodes = dict.fromkeys(registry.values())
     keys = _fields(options.Options) | {
         "preset": _any({"enum": [*preset_names(), None]}, _ref("interpolation")),
@@ -63,6 +64,7 @@ def json_schema() -> Schema:
 
 
 def _language() -> dict[str, Schema]:
+    """The definitions of entries, chains, groups and schedules."""
     names = {"enum": list(registry)}
     # Inline, a capital letter is taken to begin a type's name, so that a misspelt one shows.
     inline = _table({}) | {

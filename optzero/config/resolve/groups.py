@@ -97,7 +97,7 @@ class GroupReader:
         return GroupRule(match, taken, nodes, curves, **{k: v.value for k, v in extras.items()})
 
     def _hoist_lr(self, fields: dict[str, dict[str, Given]], words: dict[str, Given]) -> None:
-        """As at the top level, LR's own field is another way to write `lr`."""
+        """Moves an LR node's `lr` from `fields` to `words`, since it spells the group's `lr`."""
         for _, node in walk(self._chain or ()):
             if node.has(Trait.HOLDS_LR) and "lr" in fields.get(label(node), {}):
                 words |= read_values(Words, {"lr": fields[label(node)].pop("lr")}, self._findings)
@@ -188,7 +188,7 @@ def _node_fields(
 
 
 def _restates(node: Node, field: str, value: Any) -> bool:
-    """Whether a node has this value already. Some hosts copy the config's `nodes` into groups."""
+    """Whether a node has this value already, as when a host copies `nodes` into each group."""
     try:
         return bool(getattr(replaced(node, **{field: value}), field) == getattr(node, field))
     except ConfigError:
@@ -217,6 +217,7 @@ def _locks(
 
 
 def _shapes_state(node: Node, changed: Node, field: str) -> str | None:
+    """Why a group cannot give a field its value in `changed`, if that alters slots or traits."""
     # Putting one field back shows what that field alone does.
     without = changed.model_copy(update={field: getattr(node, field)})
     sizes = [getattr(each, field) for each in (node, changed)]

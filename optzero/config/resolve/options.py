@@ -74,6 +74,8 @@ class GroupOptions(Scaled):
 
 
 class Options(Scaled):
+    """The top-level keys that hold one value, and not a part of the chain or a table."""
+
     seed: int | None = Field(None, ge=0, lt=2**63, description="For random nodes. By default 0.")
     compile: bool | Literal["auto"] | None = Field(
         None, description="Whether to compile the pointwise passes. By default, by model size."
@@ -174,7 +176,7 @@ def _torch_takes(name: object) -> bool:
 
 
 def _stale(given: Given) -> str:
-    """Hydra merges a preset over the host's optimizer, whose own keys stay behind."""
+    """The remedy for a key that Hydra has kept from the host's optimizer. Otherwise empty."""
     name, document = given.path[-1], given.document
     if name == "params" or document.file:
         return ""

@@ -165,7 +165,7 @@ def _chain(builder: ChainBuilder, keys: dict[str, Given], top: Given, findings: 
 def _lr(
     options: dict[str, Given], builder: ChainBuilder, table: dict[str, Entry], findings: Findings
 ) -> dict[str, Given]:
-    """`lr`, from the top level or from LR's own field."""
+    """The config's one `lr`, from the top level or from LR's own field. Empty if it has none."""
     written = list(builder.lr_values)
     for name, entry in table.items():
         if entry.node and _is_implied(entry) and name not in builder.used:
@@ -207,6 +207,7 @@ def _check_unused(
 def _check_options(
     options: dict[str, Given], chain: Chain, written: Given, top: Given, findings: Findings
 ) -> None:
+    """Reports top-level values that no node takes, and an `lr` that is needed but not given."""
     check_taken(options, chain, top.rank, findings)
     decay = options.get("weight_decay")
     inherited = decay is not None and decay.rank < written.rank and decay.value

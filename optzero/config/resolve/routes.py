@@ -20,6 +20,7 @@ def applies_lr(node: Node) -> bool:
 
 
 def applies_lr_itself(node: Node) -> bool:
+    """Whether a node multiplies by `lr`, and does not leave that to its branches."""
     return consumes_lr(node) and not node.has(Trait.ENCLOSES_LR)
 
 

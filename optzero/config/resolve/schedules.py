@@ -78,6 +78,7 @@ def as_table(schedules: Schedules) -> dict[str, Any]:
 
 
 def _entries(table: Given | None, chain: Chain, findings: Findings) -> Iterator[tuple[str, Given]]:
+    """Each entry of `schedules`, under its flat key such as `Adam.beta2`."""
     if table is None or table.value is None:
         return
     if not isinstance(table.value, dict):

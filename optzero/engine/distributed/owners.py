@@ -24,7 +24,7 @@ def bucket_size(device: torch.device) -> int:
 
 
 def cost(shape: tuple[int, ...]) -> int:
-    """That of multiplying a tensor, as a matrix, by a square one on its shorter side."""
+    """The work of multiplying a tensor, as a matrix, by a square one on its shorter side."""
     size = math.prod(shape)
     return size * min(shape[0], size // shape[0]) if size and shape else size
 

@@ -34,7 +34,7 @@ class _Job:
 
     settings: Settings
     shape: tuple[str, ...]
-    """Its overrides, with only the keys of those that set a plain value."""
+    """The job's overrides, less their plain values. Jobs of one shape share a composition."""
     subdir: str | None
     choices: dict[str, Any]
     hydra: Any

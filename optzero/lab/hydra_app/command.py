@@ -15,8 +15,10 @@ from optzero.lab.training.record import Plan
 
 @dataclass
 class Command:
+    """One call of `optzero run`."""
+
     arguments: list[str]
-    """As the user typed them."""
+    """The arguments as the user typed them."""
     extra: list[str] = field(default_factory=list)
     choices: Choices = field(default_factory=Choices)
     folder: Path | None = None

@@ -8,6 +8,7 @@ from optzero.core.errors import ConfigError
 
 
 def bare_key(override: str) -> str:
+    """An override's key, without `+` or `~`."""
     return override.partition("=")[0].lstrip("+~")
 
 

@@ -32,6 +32,7 @@ def current_job() -> Any:
 
 
 def job_folder(job: Any) -> Path:
+    """The job's output folder. Raises ConfigError outside a job."""
     if job is None:
         raise ConfigError(
             "A record takes its folder and its labels from the Hydra job, and none is running. "

@@ -31,6 +31,8 @@ class Refusal(BaseException):
 
 
 class Preflight(Callback):
+    """The Hydra callback that refuses a bad command, and otherwise writes its `plan.json`."""
+
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
         with _refusing():
             _prepare_run(config)
@@ -67,6 +69,7 @@ def _prepare_run(config: DictConfig) -> None:
 
 
 def _prepare_sweep(config: DictConfig) -> None:
+    """Checks a grid point by point, or hands a search to its own checks."""
     if Ranks.from_environment().count > 1:
         raise ConfigError("torchrun launches one run. For a sweep, use -m hydra/launcher=joblib.")
     sweeper, folder = config.hydra.sweeper, Path(config.hydra.sweep.dir).resolve()
@@ -116,6 +119,7 @@ def _prepare_tuning(config: DictConfig, checker: Checker, typed: list[str]) -> N
 
 
 def _prepare_search(config: DictConfig, checker: Checker, axes: list[list[str]]) -> None:
+    """Checks a search by Optuna or another sweeper, and gives it the ranges of `search`."""
     sweeper = config.hydra.sweeper
     points = checker.check(grid.one_at_a_time(axes), axes)
     settings, first = points[0]

@@ -25,6 +25,8 @@ LR_SPAN = 30
 
 @dataclass(frozen=True)
 class Dimension:
+    """One setting that can be searched, with its range and the config's value."""
+
     name: str
     """What `search` calls it: `lr`, `Adam.beta1`."""
     key: str

@@ -50,7 +50,7 @@ class Beale(Function):
 
 
 class Powell(Function):
-    """Its Hessian is singular at the minimum."""
+    """Powell's singular function, whose Hessian is singular at the minimum."""
 
     def __init__(self) -> None:
         super().__init__([3, -1, 0, 1], [0, 0, 0, 0])

@@ -65,6 +65,7 @@ def checked_config(settings: Settings) -> dict[str, Any]:
 
 
 def make_optimizer(settings: Settings, task: nn.Module) -> torch.optim.Optimizer:
+    """The run's optimizer: a chain, or the class that its `_target_` names."""
     config = optimizer_config(settings)
     if not is_chain(config):
         made: torch.optim.Optimizer = _instantiate("optimizer", config, task.parameters())
@@ -109,6 +110,7 @@ def measure(task: nn.Module, metric: str) -> dict[str, float]:
 
 
 def usable_device(settings: Settings) -> torch.device:
+    """This process's device. Raises ConfigError if no tensor can be made there."""
     device = torch.device(settings.device)
     if device.type != "cpu" and device.index is None and "LOCAL_RANK" in os.environ:
         device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
@@ -128,7 +130,7 @@ def _validated(config: dict[str, Any]) -> Spec:
 
 
 def _under_optimizer(error: ConfigError) -> ConfigError:
-    """The same faults, with paths that can be typed as overrides."""
+    """An error's faults with `optimizer.` before their paths, so those work as overrides."""
     return ConfigError(replace(fault, path=("optimizer", *fault.path)) for fault in error.faults)
 
 

@@ -52,6 +52,7 @@ def describe(error: BaseException) -> str:
 
 
 def outcome(record: Record) -> str:
+    """One line on how a run has ended."""
     if record.status != "finished":
         return f"{record.status.capitalize()}. {record.reason}"
     return (

@@ -47,6 +47,6 @@ def is_from_an_old_report(path: Path) -> bool:
 
 
 def _add_settings(identity: dict[str, Any]) -> None:
-    """Those that `optzero run` has gained, at the value that older runs had."""
+    """Adds the settings that `optzero run` has gained, at the values that older runs had."""
     if "lr_scale" in identity:
         identity.setdefault("stop_early", False)

@@ -41,7 +41,7 @@ class Record(BaseModel):
     labels: dict[str, str]
     """What the overrides that made this run set, by key."""
     overrides: list[str] = []
-    """Those overrides as they were typed, in a user's app."""
+    """The job's overrides as they were typed, in a user's app."""
     step: int = 0
     train_seconds: float = 0
     eval_seconds: float = 0
@@ -103,7 +103,7 @@ class Plan(BaseModel):
     sweep: bool
     count: int
     runs: list[Record] = []
-    """Those that are known beforehand: a search chooses its own as it goes."""
+    """The runs that are known beforehand. A search chooses its own as it goes."""
     search: dict[str, Any] = {}
     """What a search must share with this one to continue it."""
 

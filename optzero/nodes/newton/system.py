@@ -53,7 +53,7 @@ class NewtonSystem(UsesHessian, SolvesOrOffers):
     def solve_within(
         self, bounds: Bounds, hessian: Curvature, target: Tensor, state: WholeVectorState
     ) -> Tensor:
-        """The same under bounds, by a solve for each set of free variables that is tried."""
+        """The solution within bounds, by a solve for each set of free variables that is tried."""
         return bounds.newton_step(hessian, target, partial(self.solve, state=state))
 
     def apply(self, update: Tensor, state: WholeVectorState) -> Tensor:
