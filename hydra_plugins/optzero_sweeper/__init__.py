@@ -1,9 +1,10 @@
 """Gives every Hydra app the sweeper `optzero`, which searches for its best optimizer.
 
-Hydra runs this module in every app of the environment, so optzero, torch and Optuna are imported
-only when a sweep begins.
+Hydra imports this package in every app of the environment, so optzero and torch are imported only
+when a search begins.
 """
 
+import os
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
@@ -11,26 +12,32 @@ from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
+from hydra_plugins.optzero_sweeper.job import ORDER, run_ordered_job
+
 # optzero.lab.tuning.options checks these, and docs/tuning.md describes them.
-_DEFAULTS = {
-    "_target_": "hydra_plugins.optzero_sweeper.OptzeroSweeper",
+DEFAULTS = {
     "key": None,
     "budget": None,
     "n_trials": None,
-    "presets": ["adamw", "soap", "polar_normuon", "kl_shampoo", "lion"],
-    "direction": "minimize",
+    "presets": ["soap_muon", "polar_normuon", "kl_shampoo", "soap", "adamw"],
+    "proxy": None,
+    "direction": None,
     "seed_key": None,
     "n_jobs": None,
+    "devices": None,
     "seed": 0,
     "search": None,
     "stop_early": True,
 }
 
 if "optzero.yaml" not in ConfigStore.instance().repo.get("hydra", {}).get("sweeper", {}):
-    ConfigStore.instance().store("optzero", _DEFAULTS, group="hydra/sweeper", provider="optzero")
+    _node = {"_target_": "hydra_plugins.optzero_sweeper.OptzeroSweeper", **DEFAULTS}
+    ConfigStore.instance().store("optzero", _node, group="hydra/sweeper", provider="optzero")
 
 
 class OptzeroSweeper(Sweeper):
+    """Runs a search or, in a process that a search has started, one of its runs."""
+
     def __init__(self, **options: Any) -> None:
         self.options = options
 
@@ -40,6 +47,8 @@ class OptzeroSweeper(Sweeper):
         self._app = hydra_context, task_function, config
 
     def sweep(self, arguments: list[str]) -> None:
+        if ORDER in os.environ:
+            run_ordered_job(*self._app)
         from optzero.lab.tuning.sweeper import sweep
 
         sweep(*self._app, self.options, arguments)

@@ -180,7 +180,8 @@ def test_a_loss_that_has_risen_tenfold_can_end_the_run(app, stop_early, steps):
     assert trainer.global_step == steps
 
 
-def test_the_tuner_stops_a_hopeless_run_and_the_app_goes_on(app):
+def test_the_tuner_stops_a_hopeless_run_and_the_app_goes_on(app, monkeypatch):
+    monkeypatch.setattr("optzero.lab.tuning.sweeper._LOCAL_LAUNCHERS", ())  # In this process.
     sweeper = ["hydra/sweeper=optzero", "hydra.sweeper.presets=[adamw]", "hydra.sweeper.n_trials=7"]
     words = [*sweeper, "model.optimizer.lr=0.05", "hydra.sweep.dir=race", "-m"]
     trainers = app(*words, max_epochs=10)

@@ -62,15 +62,9 @@ def main(argv: list[str]) -> int:
 def report_tuning(folder: Path, out: Path) -> None:
     """Prints the answer of the tuner's search in `folder`, and writes its files to `out`."""
     verdict = Verdict(folder)
-    say(f"\n{wording.tally(verdict.trials)}.")
-    if verdict.rounds:
-        places = [entry.rank for entry in verdict.ranking.entries]
-        wording.print_table(wording.columns(verdict.ranking), places)
-        for line in verdict.dropped():
-            say(line)
-    if columns := verdict.mattered():
-        wording.print_table(columns)
-        say(f"{verdict.mattered_note()}\n")
+    say(f"\n{verdict.tally()}")
+    if verdict.winner:
+        wording.print_table(verdict.columns())
     say("\n".join(verdict.sentences()))
     if verdict.override:
         say(f"\nTo use it, add this to the app's command:\n{verdict.override}\n")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from optzero.lab.training.assembly import with_target
+from optzero.lab.training.assembly import is_chain, with_target
 from optzero.lab.training.ledger import OWN, Trial, Tuning
 from optzero.lab.training.record import Record
 
@@ -19,25 +19,24 @@ def score_name(trials: Sequence[Trial]) -> str:
 
 
 def as_record(trial: Trial, tuning: Tuning, metric: str) -> Record:
-    own = 0 in (trial.number, trial.repeats)
     kept = trial.record or Record(task="", metric=metric, maximize=False, labels={})
     history = [dict(point) for point in kept.history]
     if trial.score is not None:
         history = history or [{"step": trial.facts.steps, "seconds": trial.seconds}]
         history[-1][metric] = trial.score
-    optimizer = trial.optimizer if own else with_target(trial.applied)
-    if tuning.foreign_keys and not own:
+    optimizer = with_target(trial.optimizer)
+    if tuning.foreign_keys and is_chain(optimizer):
         optimizer["unknown_keys"] = "warn"
     lr = trial.settings.get("lr", trial.optimizer.get("lr", ""))
     return kept.model_copy(
         update={
             "status": trial.status,
             "reason": trial.reason,
-            "task": tuning.task,
+            "task": tuning.task + " with the proxy" * bool(tuning.proxy and trial.in_search),
             "metric": metric,
             "maximize": tuning.maximize,
             "labels": {
-                "optimizer": OWN if own else trial.contestant,
+                "optimizer": OWN if trial.is_own else trial.contestant,
                 "optimizer.lr": str(lr),
                 CHANGES: ", ".join(trial.changes),
             },

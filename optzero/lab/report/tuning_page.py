@@ -1,75 +1,101 @@
 """The report on a search of the tuner, as one HTML page."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from optzero.lab.report import figures, wording
+from optzero.lab.report.intervals import rounded
 from optzero.lab.report.page import Block, Heading, Listing, Paragraph, Plot, Table, render
 from optzero.lab.report.verdict import Verdict
 from optzero.lab.report.wording import Column
-from optzero.lab.training.ledger import OWN, Trial
+from optzero.lab.training.ledger import Trial
 
 
 def tuning_page(verdict: Verdict) -> str:
+    blocks = [*_answer(verdict), *_finalists(verdict), *_search(verdict)]
+    blocks.append(Listing("To reproduce.", "", shlex.join(verdict.tuning.command)))
+    return render(f"The best optimizer for {verdict.tuning.task}", blocks)
+
+
+def _answer(verdict: Verdict) -> Iterator[Block]:
     first, *rest = verdict.sentences()
-    spent = wording.duration(sum(trial.cost or 0 for trial in verdict.trials))
-    body: list[Block] = [
-        Paragraph(" ".join(rest), lead=first),
-        Paragraph(f"{wording.tally(verdict.trials)}, in {spent}.", note=True),
-    ]
+    yield Paragraph(" ".join(rest), lead=first)
+    yield Paragraph(verdict.tally(), note=True)
+    if not verdict.winner:
+        return
+    better = "Higher" if verdict.tuning.maximize else "Lower"
+    caption = f"{better} is better. Seconds are those of one call of the app's main function."
+    yield Table("The answer.", caption, verdict.columns())
     if verdict.override:
-        body.append(Listing("The override.", "Add it to the app's command.", verdict.override))
-    if verdict.winner is not None:
-        body.append(Listing("best.yaml.", "", wording.winner_yaml(verdict.ranking)))
-    body += [*_finalists(verdict), *_search(verdict)]
-    body.append(Listing("To reproduce.", "", shlex.join(verdict.tuning.command)))
-    return render(f"The best optimizer for {verdict.tuning.task}", body)
+        yield Listing("The override.", "Add it to the app's command.", verdict.override)
+    if (record := verdict.winner[0].record) and len(verdict.winner[0].curve) > 1:
+        shown = verdict.full or [*verdict.own, *verdict.tuned, *verdict.winner]
+        curves = replace(verdict.rank(shown), metric=record.metric)
+        caption = "Against steps (left) and training time (right)."
+        caption += " Bands span the seeds." * bool(verdict.rounds)
+        yield Plot("Curves.", caption, figures.svg(figures.curves, curves, "curves"))
+    yield Listing("best.yaml.", "", wording.winner_yaml(verdict.ranking))
 
 
 def _finalists(verdict: Verdict) -> Iterator[Block]:
-    if not verdict.rounds:
-        return
-    ranking = verdict.ranking
-    better = "Higher" if ranking.maximize else "Lower"
-    caption = (
-        "The best few and the app's own optimizer, on seeds that the search did not see. "
-        f"{better} is better. Values are the mean ± the standard deviation."
-    )
-    yield Heading("The last stage")
-    places = [entry.rank for entry in ranking.entries]
-    yield Table("Finalists.", caption, wording.columns(ranking), places, verdict.dropped())
-    if (curves := verdict.curves) is not None:
-        caption = "Against steps (left) and training time (right). Bands span the seeds."
-        yield Plot("Curves.", caption, figures.svg(figures.curves, curves, "finalists"))
+    if verdict.rounds:
+        ranking = verdict.ranking
+        caption = "On seeds that the search did not see: the mean ± the standard deviation."
+        places = [entry.rank for entry in ranking.entries]
+        yield Heading("Fresh seeds")
+        yield Table("Finalists.", caption, wording.columns(ranking), places)
 
 
 def _search(verdict: Verdict) -> Iterator[Block]:
     yield Heading("The search")
-    if columns := verdict.mattered():
-        yield Table("What mattered.", verdict.mattered_note(), columns)
-    rates = [trial for trial in verdict.searched if trial.stage != "refine" and trial.settings]
-    if any(trial.score is not None for trial in rates):
-        ranking = verdict.rank(rates, optimizer=verdict.trials[0].contestant)
+    rates = [t for t in verdict.searched if t.settings and not t.changes and t.stage != "probe"]
+    if any(trial.score is not None for trial in rates) and figures.swept(verdict.rank(rates)):
         caption = (
-            "Each contestant at each rate of the first stage. On the frame, a triangle marks a run "
-            "that was stopped, and a cross one that diverged or failed."
+            "Each contestant at each of its rates. On the frame, a triangle marks a run that was "
+            "stopped, and a cross one that diverged or failed."
         )
-        if figures.swept(ranking):
-            yield Plot("Rates.", caption, figures.svg(figures.sensitivity, ranking, "rates"))
-    trials = sorted(verdict.searched, key=verdict.tuning.badness)
-    places = [place * (t.score is not None) or None for place, t in enumerate(trials, start=1)]
+        yield Plot(
+            "Rates.", caption, figures.svg(figures.sensitivity, verdict.rank(rates), "rates")
+        )
+    if effects := _effects(verdict):
+        columns = [
+            Column("setting", list(effects), numeric=False),
+            Column(f"effect on {verdict.metric}", [rounded(gap, 2) for gap in effects.values()]),
+        ]
+        caption = "The widest gap between runs of the best contestant that differ in nothing else."
+        yield Table("What mattered.", caption, columns)
+    trials = verdict.trials
     columns = [
         Column("folder", [str(trial.number) for trial in trials]),
         Column("optimizer", [trial.name for trial in trials], numeric=False),
+        Column("seed", [str(trial.seed) for trial in trials]),
         Column(verdict.metric, ["–" if t.score is None else f"{t.score:.4g}" for t in trials]),
         Column("seconds", [f"{trial.seconds:.1f}" for trial in trials]),
         Column("status", list(map(_status, trials)), numeric=False),
     ]
-    faults = [f"{t.name} failed: {t.reason}" for t in verdict.trials if t.status == "failed"]
-    caption = f"All had the same seed, and so the best are flattered. The {OWN} is in folder 0."
-    yield Table("Every run.", caption, columns, places, faults)
+    places = [None if t.score is None else int(t in verdict.winner) for t in trials]
+    faults = [f"{t.name} failed: {t.reason}" for t in trials if t.status == "failed"]
+    yield Table("Every run.", "In the order in which they began.", columns, places, faults)
+
+
+def _effects(verdict: Verdict) -> dict[str, float]:
+    """For each setting of the best contestant, how far it alone moved the score. Largest first."""
+    best = verdict.winner[0].contestant if verdict.winner else None
+    family = [t for t in verdict.searched if t.contestant == best and t.score is not None]
+    effects = {}
+    for name in dict.fromkeys(name for trial in family for name in trial.settings):
+        alike = defaultdict(list)
+        for trial in family:
+            others = frozenset(item for item in trial.settings.items() if item[0] != name)
+            alike[others].append(trial.score or 0)
+        if gaps := [max(scores) - min(scores) for scores in alike.values() if len(scores) > 1]:
+            effects[name] = max(gaps)
+    return dict(sorted(effects.items(), key=lambda item: -item[1]))
 
 
 def _status(trial: Trial) -> str:
-    early = trial.status in ("stopped", "diverged") and trial.record is not None
-    return f"{trial.status} at step {trial.record.step}" if early and trial.record else trial.status
+    if trial.status in ("stopped", "diverged") and trial.record:
+        return f"{trial.status} at step {trial.record.step}"
+    return trial.status + " at full size" * (trial.stage == "full")

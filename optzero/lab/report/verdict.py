@@ -1,201 +1,201 @@
-"""What a search of the tuner has found: its winner, by how much it wins, and what mattered."""
+"""What a search has found: its winner, where the gain comes from, and how sure that is."""
 
-import math
 import shlex
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from optzero.lab.report.intervals import Estimate, rounded
-from optzero.lab.report.ranking import Entry, Ranking, rank
+from optzero.lab.report.ranking import Ranking, rank
 from optzero.lab.report.runs import Run
 from optzero.lab.report.trials import as_record, score_name
-from optzero.lab.report.wording import Column
-from optzero.lab.training.ledger import OWN, Trial, Tuning, trials_in
+from optzero.lab.report.wording import Column, duration, tally
+from optzero.lab.training.ledger import Trial, Tuning, trials_in
+
+Runs = list[Trial]
+"""The finished runs of one optimizer, a seed each."""
 
 
 class Verdict:
-    """Judges the finalists on the fresh seeds that all of them have had."""
+    """Compares the app's own optimizer, the same at its best rate, and the best of all.
+
+    It does so on the fresh seeds on which no finalist has crashed or, without any, on the seed of
+    the search. After a search with a proxy, the winner is the best run at full size.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.tuning = Tuning.load(folder)
-        self.trials = trials_in(folder)
+        self.tuning, self.trials = Tuning.load(folder), trials_in(folder)
         self.metric = score_name(self.trials)
-        self.searched = [trial for trial in self.trials if trial.stage != "final"]
+        self.searched = [trial for trial in self.trials if trial.in_search]
+        self.full = [t for t in self.trials if t.stage == "full" and t.score is not None]
         by_seed = defaultdict(list)
         for trial in self.trials:
-            if trial.repeats in self.tuning.finalists and trial.status != "unfinished":
+            counts = trial.stage == "final" and trial.status in ("finished", "diverged")
+            if counts and trial.repeats in self.tuning.finalists:
                 by_seed[trial.seed].append(trial)
         self.rounds = [r for r in by_seed.values() if len(r) == len(self.tuning.finalists)]
         self.judged = [trial for each in self.rounds for trial in each] or self.searched
-        self.ranking = self.rank(self.judged)
-        self.own = next(e for e in self.ranking.entries if e.labels["optimizer"] == OWN)
-        best = self.ranking.winner
-        if best and not self.own.broken and best.mean(self.metric) == self.own.mean(self.metric):
-            self.ranking.entries.sort(key=lambda entry: entry is not self.own)  # It keeps a tie.
-            for place, entry in enumerate(self.ranking.entries, start=1):
-                entry.rank = entry.rank and place
+        self.ranked = self._in_order(self.rank(self.judged))
+        self.own = next((runs for runs in self.ranked if runs[0].is_own), [])
+        method = self.trials[0].contestant if self.trials else None
+        alike = (runs for runs in self.ranked if runs[0].contestant == method)
+        self.tuned = next((runs for runs in alike if not runs[0].changes), [])
+        self.ranking = self.rank(self.full or self.judged)
+        self.winner = next(iter(self._in_order(self.ranking)), [])
 
-    def rank(self, trials: Sequence[Trial], **labels: str) -> Ranking:
-        """`labels` are for the app's own optimizer, where it stands for a contestant."""
-        runs = []
-        for trial in trials:
-            record = as_record(trial, self.tuning, self.metric)
-            record.labels |= labels if trial.number == 0 else {}
-            runs.append(Run(record, Path(str(trial.number)), Path()))
-        [ranking] = rank(runs)
+    def rank(self, trials: Sequence[Trial]) -> Ranking:
+        """The app's own optimizer keeps a tie."""
+        ordered = sorted(trials, key=lambda trial: not trial.is_own)
+        records = ((as_record(t, self.tuning, self.metric), Path(str(t.number))) for t in ordered)
+        [ranking] = rank(Run(record, folder, Path()) for record, folder in records)
         for entry in ranking.entries:
             entry.edges = []  # These are no grid: the search itself says what it left open.
         return ranking
 
-    def runs_of(self, entry: Entry) -> dict[int, Trial]:
-        """An entry's finished trials, by seed."""
-        numbers = {str(run.folder) for run in entry.finished}
-        return {trial.seed: trial for trial in self.judged if str(trial.number) in numbers}
-
-    @property
-    def winner(self) -> Trial | None:
-        best = self.ranking.winner
-        return next(iter(self.runs_of(best).values())) if best else None
-
     @property
     def override(self) -> str:
         """What to add to the app's command to get the winner. Empty for the app's own."""
-        return shlex.join(self.winner.overrides) if self.winner else ""
+        return shlex.join(self.winner[0].overrides) if self.winner else ""
 
-    @property
-    def curves(self) -> Ranking | None:
-        """The finalists' ranking, for drawing the metric that they recorded."""
-        record = self.winner.record if self.winner and self.winner.curve else None
-        return replace(self.ranking, metric=record.metric) if record else None
+    def tally(self) -> str:
+        return f"{tally(self.trials)}, in {duration(self.tuning.seconds(self.trials))}."
 
-    def dropped(self) -> list[str]:
-        """A sentence on each finalist that left the last stage early."""
-        repeats = defaultdict(list)
-        for trial in self.trials:
-            if trial.repeats not in (None, *self.tuning.finalists) and trial.status != "unfinished":
-                repeats[trial.repeats].append(trial)
-        said = []
-        for runs in repeats.values() if self.rounds else ():
-            scores = (run.status if run.score is None else f"{run.score:.4g}" for run in runs)
-            seeds = f"{len(runs)} seed{'s' * (len(runs) > 1)}"
-            said.append(f"Dropped after {seeds}: {runs[0].name} ({', '.join(scores)}).")
-        return said
+    def columns(self) -> list[Column]:
+        """A row for each optimizer that the verdict compares."""
+        proxy = " with the proxy" * bool(self.tuning.proxy)
+        rows = [(f"as it was{proxy}", self.own), (f"at its best rate{proxy}", self.tuned)]
+        rows += [(f"the best{proxy}", runs) for runs in self.ranked[:1]]
+        rows += [("at full size", [t]) for t in sorted(self.full, key=self.tuning.badness)]
+        rows = [(role, runs) for role, runs in rows if runs]
+        return [
+            Column("optimizer", [runs[0].name for _, runs in rows], numeric=False),
+            Column("", [role for role, _ in rows], numeric=False),
+            Column(self.metric, [f"{_score(runs):.4g}" for _, runs in rows]),
+            Column("seconds", [rounded(_seconds(runs), 3) for _, runs in rows]),
+        ]
 
     def sentences(self) -> list[str]:
         """The answer, the most important first."""
-        said = list(self._answer())
+        said = list(self._answer()) if self.winner else ["No run has finished, so none has won."]
         if not self.tuning.done:
             said.insert(0, "The search is unfinished. Its own command goes on with it.")
-        if not self.rounds and self.winner is not None:
-            said.append(
-                "No run was repeated on a fresh seed, so this rests on the seed of the search, "
-                "which flatters its winner."
-            )
         return [*said, *self.tuning.caveats]
 
-    def mattered(self) -> list[Column]:
-        """For the best contestant: how far each setting moved the score, all else being equal."""
-        finished = sorted(
-            (t for t in self.searched if t.score is not None), key=self.tuning.badness
-        )
-        best = next((t for t in (self.winner, *finished) if t and t.settings), None)
-        if best is None:
-            return []
-        bests = {t.contestant: t for t in reversed(finished) if t.settings and t.stage != "refine"}
-        rows = [("optimizer", best.contestant, f"{len(bests)} of them", _spread([*bests.values()]))]
-        family = [trial for trial in self.searched if trial.contestant == best.contestant]
-        for name in dict.fromkeys(name for trial in family for name in trial.settings):
-            alike = defaultdict(list)
-            for trial in family:
-                alike[frozenset(i for i in trial.settings.items() if i[0] != name)].append(trial)
-            values = [trial.settings[name] for trial in family if name in trial.settings]
-            ends = dict.fromkeys(_setting(name, pick(values)) for pick in (min, max))
-            chosen = _setting(name, best.settings[name]) if name in best.settings else "unchanged"
-            spreads = [s for s in map(_spread, alike.values()) if s is not None]
-            rows.append((name, chosen, " to ".join(ends), max(spreads, default=None)))
-        rows.sort(key=lambda row: math.inf if row[3] is None else -row[3])
-        effects = ["–" if row[3] is None else rounded(row[3], 2) for row in rows]
-        titles = ("setting", "best", "tried")
-        return [
-            *(Column(t, [str(row[i]) for row in rows], False) for i, t in enumerate(titles)),
-            Column(f"effect on {self.metric}", effects),
-        ]
-
-    def mattered_note(self) -> str:
-        best = self.ranking.winner
-        spread = best.spread(self.metric) if best else None
-        noise = f" Another seed moves the winner's by about {rounded(spread, 2)}." if spread else ""
-        return (
-            f"An effect is the widest gap in {self.metric} between finished runs that differ in "
-            f"that setting alone, on one seed.{noise}"
-        )
+    def _in_order(self, ranking: Ranking) -> list[Runs]:
+        by_folder = {str(trial.number): trial for trial in self.trials}
+        entries = (entry for entry in ranking.entries if entry.finished)
+        return [[by_folder[str(run.folder)] for run in entry.finished] for entry in entries]
 
     def _answer(self) -> Iterator[str]:
-        best, winner = self.ranking.winner, self.winner
-        if best is None or winner is None:
-            yield "No run has finished, so there is no winner."
-            return
-        where = f"on {len(self.rounds)} fresh seed{'s' * (len(self.rounds) > 1)}"
-        if self.tuning.seed_key is None:
-            where = f"in {len(self.rounds)} more run(s), with no seed to vary"
-        where = where if self.rounds else "in the search"
-        score = f"{self.metric} {best.mean(self.metric):.4g}"
-        if best is self.own:
-            yield f"Nothing beat the app's own optimizer, with {score} {where}. Keep it."
-            return
-        yield f"The best is {winner.name}, with {score} {where}."
-        ours, theirs = self.runs_of(best), self.runs_of(self.own)
-        if len(theirs) < len(self.own.runs):
-            yield f"The app's own optimizer did not finish every run: {self.own.status}."
-        if pairs := [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]:
-            yield self._gain(pairs)
-            yield self._speed(pairs)
+        winner, count = self.winner, len(self.rounds)
+        where = f" on {count} fresh seed{'s' * (count > 1)}" * bool(count)
+        if count and self.tuning.seed_key is None:
+            where = f" in {count} more run(s), with no seed to vary"
+        if self.tuning.proxy:
+            where = " at full size" if self.full else " with the proxy: no run finished without it"
+        score = f"{self.metric} {_score(winner):.4g}{where}"
+        if winner[0].is_own:
+            yield f"Nothing beat the app's own optimizer, with {score}. Keep it."
+        else:
+            yield f"The best is {winner[0].name}, with {score}."
+        if self.full and not winner[0].is_own:
+            own = next((f"has {t.score:.4g}" for t in self.full if t.is_own), "was not run")
+            yield f"At that size the app's own optimizer {own}."
+        if not self.ranked[0][0].is_own:
+            yield from self._gain(self.ranked[0])
+        if not self.rounds:
+            yield self._on_one_seed()
 
-    def _gain(self, pairs: list[tuple[Trial, Trial]]) -> str:
+    def _gain(self, best: Runs) -> Iterator[str]:
+        if lost := [t.status for t in self.judged if t.is_own and t.status != "finished"]:
+            yield f"The app's own optimizer has {len(lost)} {lost[0]} run(s)."
+        pairs = [(ours, own) for ours in best for own in self.own if ours.seed == own.seed]
+        if not pairs:
+            return
         badness = self.tuning.badness
         gains = [badness(own) - badness(ours) for ours, own in pairs]
         gain = Estimate.of(gains)
-        base = statistics.fmean(own.score or 0 for _, own in pairs)
-        text = f"The app's own optimizer has {base:.4g}, so the gain is {gain}"
-        if gain.margin is None:
-            return f"{text}. One run tells nothing of its uncertainty."
-        if all(len({trial.score for trial in side}) == 1 for side in zip(*pairs, strict=True)):
-            return (
-                f"{text.partition(' ±')[0]}. Every repeat gave the same result, so the uncertainty "
-                "is unknown. If the app has a seed, name it as hydra.sweeper.seed_key."
+        repeatable = len(set(gains)) == 1 and len({ours.score for ours, _ in pairs}) == 1
+        size = rounded(gain.mean, 3) if repeatable else f"{gain} (95% interval)"
+        yield (
+            f"{'With the proxy, the' if self.tuning.proxy else 'The'} app's own optimizer has "
+            f"{_score([own for _, own in pairs]):.4g}, so the gain is {size}."
+        )
+        yield self._split(best)
+        if repeatable and len(pairs) > 1:
+            yield (
+                "Every repeat gave the same result, so the uncertainty is unknown. If the app has "
+                "a seed, name it as hydra.sweeper.seed_key."
             )
-        if gain.mean > gain.margin:
-            return f"{text} (95% interval)."
+        elif gain.margin is not None and gain.mean <= gain.margin:
+            yield (
+                f"It led on {sum(each > 0 for each in gains)} of {len(gains)} seeds, but the "
+                "interval includes zero. A larger budget buys more seeds."
+            )
+        yield self._speed(pairs)
+
+    def _split(self, best: Runs) -> str:
+        """How much of the gain a better rate alone would have given."""
+        own, method = self.trials[0], self.trials[0].contestant
+        rates = {t.settings.get("lr") for t in self.searched if t.contestant == method}
+        if len(rates) < 2 or (self.rounds and self._best_rate() not in self.tuning.finalists):
+            return "Its own rate was not tuned beside this, so part of the gain may be the rate."
+        if best is self.tuned:
+            return "All of it comes from the rate: nothing else that was tried did better."
+        rest = "other settings" if best[0].contestant == own.contestant else "method"
+        if self.tuned is self.own:
+            return f"All of it comes from the {rest}: no other rate did better for the app's own."
+        by_rate, by_rest = (
+            abs(_score(one) - _score(other))
+            for one, other in ((self.own, self.tuned), (self.tuned, best))
+        )
+        share = by_rate / (by_rate + by_rest) if by_rest else 1
         return (
-            f"{text} (95% interval). It led in {sum(each > 0 for each in gains)} of {len(gains)} "
-            "pairs of runs, but the interval includes zero: nothing has been shown to beat the "
-            "app's own optimizer. A larger budget buys more seeds."
+            f"Of that, {rounded(by_rate, 3)} ({share:.0%}) comes from the rate, and "
+            f"{rounded(by_rest, 3)} ({1 - share:.0%}) from the {rest}."
         )
 
+    def _best_rate(self) -> int:
+        """The number of the search's best run of the app's own method with no change but `lr`."""
+        alike = (t for t in self.searched if t.contestant == self.trials[0].contestant)
+        return min((t for t in alike if not t.changes), key=self.tuning.badness).number
+
+    def _on_one_seed(self) -> str:
+        text = "All this rests on one seed, which flatters the best."
+        best = self.ranked[0]
+        for other in (runs for runs in self.ranked if runs[0].contestant != best[0].contestant):
+            gap = rounded(abs(_score(other) - _score(best)), 2)
+            text += f" If another seed can move a result by {gap}, {other[0].name} may be as good."
+            break
+        return text + " From 20 runs on, the last go to fresh seeds." * (not self.tuning.proxy)
+
     def _speed(self, pairs: list[tuple[Trial, Trial]]) -> str:
-        whole = [Estimate.of([t.seconds for t in side]) for side in zip(*pairs, strict=True)]
-        cost = f"A whole run takes {whole[0]} s, against {whole[1]} s."
+        ours, own = (rounded(_seconds(side), 3) for side in zip(*pairs, strict=True))
+        cost = f"A run takes {ours} s, against {own} s."
         if not all(len(trial.curve) > 1 for pair in pairs for trial in pair):
             return f"{cost} For the gain in steps and seconds, add optzero.record to the app."
         found = [(_reaching(ours, own), _reaching(own, own)) for ours, own in pairs]
         both = [(ours, own) for ours, own in found if ours and own]
-        target = f"the app's own final {self.curves.metric if self.curves else self.metric}"
-        if not both:
-            return f"Its curve never reaches {target}. {cost}"
+        if len(both) < len(pairs):
+            return cost
         steps, seconds = (
-            [Estimate.of([point[clock] for point in side]) for side in zip(*both, strict=True)]
+            [statistics.fmean(point[clock] for point in side) for side in zip(*both, strict=True)]
             for clock in ("step", "seconds")
         )
-        some = f", on the {len(both)} of {len(pairs)} seeds where it does" * (
-            len(both) < len(pairs)
-        )
         return (
-            f"It reaches {target} in {steps[0]} steps, against {steps[1]}, and in {seconds[0]} s "
-            f"of training, against {seconds[1]} s{some}. {cost}"
+            f"{cost} It reaches the app's own last value in {steps[0]:.0f} steps, against "
+            f"{steps[1]:.0f}, and in {rounded(seconds[0], 3)} s of training, against "
+            f"{rounded(seconds[1], 3)} s."
         )
+
+
+def _score(runs: Sequence[Trial]) -> float:
+    return statistics.fmean(trial.score or 0 for trial in runs)
+
+
+def _seconds(runs: Sequence[Trial]) -> float:
+    return statistics.median(trial.seconds for trial in runs)
 
 
 def _reaching(trial: Trial, goal: Trial) -> dict[str, float] | None:
@@ -204,12 +204,3 @@ def _reaching(trial: Trial, goal: Trial) -> dict[str, float] | None:
     sign, name = -1 if trial.rises else 1, trial.record.metric
     good = (p for p in trial.record.history if sign * (p[name] - goal.curve[-1][1]) <= 0)
     return next(good, None)
-
-
-def _spread(trials: list[Trial]) -> float | None:
-    scores = [trial.score for trial in trials if trial.score is not None]
-    return max(scores) - min(scores) if len(scores) > 1 else None
-
-
-def _setting(name: str, value: float) -> str:
-    return "on" if name == "cautious" else f"{value:.4g}"

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from optzero.core.errors import ConfigError
 from optzero.lab.training.record import UNNAMED, Record, Status, replacing
@@ -13,10 +13,16 @@ from optzero.lab.training.stopping import Limits
 TRIAL = "trial.json"
 TUNING = "tuning.json"
 
-OWN = "app's own"
-"""What the app's own optimizer is called. It is always trial 0."""
+FORMAT = 2
+"""That of the searches that are begun now. In format 1, each contestant has a rate of its own."""
 
-Stage = Literal["own", "bracket", "refine", "final"]
+OWN = "app's own"
+"""What the app's own optimizer is called. As the app has it, it is always trial 0."""
+
+Stage = Literal["own", "bracket", "probe", "refine", "final", "full"]
+"""`bracket` varies the method and the rate, and `refine` the rest. `probe` hardly trains, to show
+which way the score is better. `final` is on a fresh seed, and `full` without the proxy."""
+
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -28,50 +34,65 @@ class Facts(BaseModel):
     """Whether any of the optimizers was optzero's."""
     rate: float = 0
     """The sum, over the first few steps, of the largest `lr` in `param_groups`."""
+    warms_up: bool = False
+    """Whether that `lr` ever rose above its first value."""
     gradient_norm: float | None = None
     embeddings: bool = False
 
 
 class Trial(BaseModel):
-    """One run. The sweeper writes what to run, and the job adds how it went."""
+    """One run of a search: what to run, and how it went."""
 
     number: int = 0
     stage: Stage
     contestant: str
     settings: dict[str, float]
     """`lr`, and each field and edit in which this optimizer differs from its contestant."""
-    optimizer: dict[str, Any]
-    applied: dict[str, Any] = {}
-    """`optimizer` as the app got it, which may have `lr_scale`. Empty for the app's own."""
+    optimizer: dict[str, Any] = {}
+    """The config, as the app gets it."""
     overrides: list[str] = []
-    """Those that put `applied` into the app's config."""
+    """Those that put `optimizer` into the app's config."""
     seed: int = 0
     repeats: int | None = None
-    """In the last stage, the number of the trial that this one repeats on a fresh seed."""
+    """The number of the trial that this one repeats, on a fresh seed or at full size."""
     limits: Limits = Limits()
-    deadline: float = math.inf
-    """When the search's time is up, in seconds since the epoch."""
 
-    starts: int = 0
-    late: bool = False
-    """Whether its job began after the deadline, and so did not run the app."""
+    crashes: int = 0
     status: Status = "unfinished"
     reason: str = ""
     score: float | None = None
     seconds: float = 0
+    """Those of the app's main function."""
     cost: float | None = None
-    """This run's share of the search's time, once the sweeper has taken in its result."""
+    """The seconds from its launch to its end."""
     facts: Facts = Facts()
     record: Record | None = None
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, data: Any) -> Any:
+        has_two = isinstance(data, dict) and data.get("applied")
+        return data | {"optimizer": data["applied"]} if has_two else data
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it runs the app's own optimizer as the app has it."""
+        return 0 in (self.number, self.repeats)
+
+    @property
+    def in_search(self) -> bool:
+        """Whether it has the seed and the size on which the search compares its runs."""
+        return self.stage not in ("final", "full")
+
     @property
     def name(self) -> str:
         """As in `soap, lr 0.01, cautious`."""
-        if 0 in (self.number, self.repeats):
+        if self.is_own:
             return OWN
-        return ", ".join([self.contestant, f"lr {self.settings['lr']:.4g}", *self.changes])
+        rate = [f"lr {self.settings['lr']:.4g}"] if "lr" in self.settings else []
+        return ", ".join([self.contestant, *rate, *self.changes])
 
     @property
     def changes(self) -> list[str]:
@@ -106,22 +127,26 @@ class Trial(BaseModel):
 class Tuning(BaseModel):
     """One search. Its trials are in the numbered folders beside its file."""
 
+    format: int = 1
     task: str
     maximize: bool
     seed_key: str | None = None
     command: list[str] = []
     identity: dict[str, Any] = {}
     """What a command must share with this search to continue it."""
+    sources: dict[str, str] = {}
+    """A digest of each of the app's Python files that its runs have imported."""
+    proxy: list[str] = []
     budget: tuple[float | None, int | None] = (None, None)
     """In seconds and in trials."""
+    spent: float | None = None
+    """The seconds for which it has run. Format 1 shares them out as the trials' `cost`."""
     foreign_keys: bool = False
     """Whether the app's optimizer has keys that a chain does not know."""
     overwrites_lr: bool = False
     """Whether the app has been seen to put rates of its own into `param_groups`."""
     finalists: list[int] = []
-    """The trials that the last stage still repeats, trial 0 first. Empty until it begins."""
-    challengers: int = 0
-    """How many it began with, beside trial 0."""
+    """The trials that are repeated on fresh seeds, trial 0 first. Empty until that begins."""
     done: bool = False
     caveats: list[str] = []
 
@@ -132,6 +157,10 @@ class Tuning(BaseModel):
         if trial.score is None:
             return math.inf
         return -trial.score if self.maximize else trial.score
+
+    def seconds(self, trials: list[Trial]) -> float:
+        """For how long the search has run."""
+        return sum(trial.cost or 0 for trial in trials) if self.spent is None else self.spent
 
     def save(self, folder: Path) -> None:
         _save(self, folder / TUNING)

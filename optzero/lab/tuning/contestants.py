@@ -1,61 +1,84 @@
-"""The chains that enter a search, and the variants of each that the search may run."""
+"""The optimizers that enter a search, and the overrides that give the app a variant of each."""
 
 import copy
+import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from hydra.errors import HydraException, MissingConfigException
+from hydra.utils import get_object
 from omegaconf import OmegaConf
 
 from optzero.config.load.presets import preset_names
+from optzero.config.load.reader import read_file
+from optzero.config.plain import plain
 from optzero.core.errors import ConfigError, LintWarning, suggest
+from optzero.hosts.keep import Replaced, kept
 from optzero.lab.hydra_app.search_space import Dimension, dimensions
 from optzero.lab.training.assembly import is_chain
 from optzero.lab.training.ledger import OWN
 from optzero.lab.tuning.edits import EDITS
-from optzero.lab.tuning.host import Host
+from optzero.lab.tuning.host import Config, Host
 from optzero.optimizer.modular import Spec
 
-Config = dict[str, Any]
-
-USUAL_FIELDS = ("lr", "*.momentum", "*.beta*", "weight_decay")
-"""What is searched if `search` is not given."""
+Settings = dict[str, float]
 
 _CARRIED_OVER = ("seed", "compile", "state_dtype", "rounding", "on_load", "layer_decay")
+_STRUCTURE = {"nodes", "groups", "prepend", "append", "replaces"}
 
 
 @dataclass(frozen=True)
 class Contestant:
-    name: str
-    config: Config
-    """In a `Spec`'s normal form, with the `lr` at which its bracket starts."""
-    is_own: bool = False
-    """Whether it takes the very steps of the app's own optimizer, so trial 0 stands for it."""
+    """A chain, or an optimizer of another package, of which only `lr` is searched."""
 
-    @property
-    def lr(self) -> float:
-        return float(self.config["lr"])
+    name: str
+    host: Host
+    config: Config
+    """At the rate from which its search starts. A chain is in a `Spec`'s normal form."""
+    entry: list[str]
+    """The overrides that give the app `config`."""
+    twin: "Contestant | None" = None
+    """For an optimizer of torch's, the chain that takes the same steps, and can be edited."""
+
+    @cached_property
+    def lr(self) -> float | None:
+        """Its first rate, or None if it has none to search."""
+        lr = self.config.get("lr")
+        if "lr" not in self.config and not is_chain(self.config):
+            with suppress(Exception):  # Importing runs a package's code, which may raise anything.
+                lr = inspect.signature(get_object(self.config["_target_"])).parameters["lr"].default
+        return float(lr) if isinstance(lr, int | float) and lr > 0 else None
 
     @cached_property
     def dimensions(self) -> list[Dimension]:
+        if not is_chain(self.config):
+            return self.twin.dimensions if self.twin else []
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", LintWarning)
             return list(dimensions(self.config))
 
-    def variant(self, settings: Mapping[str, float]) -> Config | None:
-        """The config with these settings, or None if the validator or the linter objects."""
+    def variant(self, settings: Settings, app_lr: float | None = None) -> Config | None:
+        """The config with these settings, or None if the validator or the linter objects.
+
+        `app_lr` is for an app that overwrites `lr` with that. The rate then goes into `lr_scale`.
+        """
+        if not is_chain(self.config):
+            if settings.keys() - {"lr"} or app_lr:
+                return self.twin.variant(settings, app_lr) if self.twin else None
+            return self.config | settings
         changed = OmegaConf.create(self.config)
         for each in self.dimensions:
-            if each.name in settings:
+            if each.name in settings and each.name != "lr":
                 value = settings[each.name]
                 OmegaConf.update(changed, each.key, round(value) if each.whole else value)
-        config: Any = OmegaConf.to_container(changed)
-        for group in config.get("groups", ()):
-            if group.get("lr"):
-                group["lr"] = float(f"{group['lr'] * settings['lr'] / self.lr:.6g}")
+        config: Config = plain(changed)
+        if "lr" in settings and self.lr:
+            _set_rate(config, settings["lr"], app_lr)
         try:
             for name, edit in EDITS.items():
                 if name in settings:
@@ -65,34 +88,50 @@ class Contestant:
             return None
         return config if doubts <= self._doubts else None
 
+    def overrides(self, variant: Config) -> list[str]:
+        """The entry and what differs from it, or all of `variant` if that would merge amiss."""
+        if self.twin and is_chain(variant):
+            return self.twin.overrides(variant)
+        changes = [self.host.setting(*change) for change in _changes(self.config, variant)]
+        keys = {change.partition("=")[0].lstrip("+") for change in changes}
+        short = [w for w in self.entry if w.partition("=")[0].lstrip("+") not in keys] + changes
+        if not is_chain(variant) or _composed(self.host, short) == variant:
+            return short
+        return self.host.replacing(variant)
+
     @cached_property
     def _doubts(self) -> int:
         return _checked(self.config)[1]
 
 
-def gather(
-    names: Sequence[str], host: Host, from_group: Callable[[str], Config | None]
-) -> dict[str, Contestant]:
-    """The contestants by name. `from_group` reads a chain from the app's config group `optzero`."""
-    own = _checked(host.optimizer)[0] if is_chain(host.optimizer) else None
-    found: dict[str, Contestant] = {}
+def gather(names: Sequence[str], host: Host) -> dict[str, Contestant]:
+    """The contestants by name: the app's own optimizer, and each of `names` that is another."""
+    own = own_contestant(host)
+    found = {OWN: own}
     for name in dict.fromkeys(names):
-        if name in preset_names():
-            contestant = _from_preset(name, host, own)
-        else:
-            contestant = _from_file(name, host, own, from_group)
+        is_preset = name in preset_names()
+        contestant = _from_preset(name, host) if is_preset else _from_file(name, host, own)
         if contestant.name in found:
             raise ConfigError(f"hydra.sweeper.presets: two are called {contestant.name}.")
-        found[contestant.name] = contestant
-    if own is not None and own.get("lr") and not any(each.is_own for each in found.values()):
-        found[OWN] = Contestant(OWN, own, is_own=True)
+        if not (is_preset and _is_same_method(contestant.config, (own.twin or own).config)):
+            found[contestant.name] = contestant
     return found
+
+
+def own_contestant(host: Host) -> Contestant:
+    if is_chain(host.optimizer):
+        return Contestant(OWN, host, _checked(host.optimizer)[0], [])
+    target, twin = host.optimizer["_target_"], None
+    if target.startswith("torch.optim.") and (name := Replaced(target, host.optimizer).preset):
+        with suppress(ConfigError):
+            twin = _from_preset(name, host)
+    return Contestant(OWN, host, host.optimizer, [], twin)
 
 
 def check_patterns(patterns: Sequence[str], contestants: Mapping[str, Contestant]) -> None:
     known = [each for contestant in contestants.values() for each in contestant.dimensions]
     for pattern in patterns:
-        if not any(each.matches(pattern) for each in known):
+        if pattern != "lr" and not any(each.matches(pattern) for each in known):
             names = list(dict.fromkeys(each.name for each in known))
             raise ConfigError(
                 f"hydra.sweeper.search: nothing matches {pattern}.{suggest(pattern, names)} "
@@ -100,55 +139,125 @@ def check_patterns(patterns: Sequence[str], contestants: Mapping[str, Contestant
             )
 
 
-def _from_preset(name: str, host: Host, own: Config | None) -> Contestant:
-    """A preset takes the app's `lr` and decay, and the rest too if it is the app's optimizer."""
-    config = Spec(preset=name).to_dict()
-    same = str(host.optimizer.get("_target_")).lower().endswith(f".{name}")
-    kept = {word: value for word, value in host.words.items() if same or word == "weight_decay"}
-    # An lr of 1 belongs to a chain that finds its own step size, and means nothing to others.
-    if host.lr and (same or 1 not in (host.lr, config["lr"])):
-        config["lr"] = host.lr
-    try:
-        config = _checked({"preset": name, "lr": config["lr"], **kept})[0]
-    except ConfigError:  # It has no node that decays weights.
-        same = False
-    config = _fitted(config, host, own)
-    return Contestant(name, config, config == own or (same and host.twin == name))
+def _from_preset(name: str, host: Host) -> Contestant:
+    """What `optzero/keep` makes of a preset: by that group, if the app's config can take it."""
+    own, entry = host.optimizer, [f"+optzero/keep@{host.key}={name}"]
+    if not host.rigid and not own.keys() & _STRUCTURE and (config := _composed(host, entry)):
+        return Contestant(name, host, config, entry)
+    if is_chain(own):
+        own = _checked(own)[0]
+        method = ("lr", "lr_like", "chain", "nodes", "weight_decay", "betas", "eps", "momentum")
+        own = {key: own[key] for key in method if key in own} | _staying(own)
+    return _written_out(name, host, _without_note(kept(own, name)))
 
 
-def _from_file(
-    name: str, host: Host, own: Config | None, from_group: Callable[[str], Config | None]
-) -> Contestant:
+def _from_file(name: str, host: Host, own: Contestant) -> Contestant:
+    """A file's optimizer starts at its own `lr`. It may be a chain, or have any `_target_`."""
     path = Path(name).expanduser()
-    is_file = path.suffix.lower() in (".yaml", ".yml", ".json")
-    source = path if is_file else from_group(name)
-    if source is None:
+    source: Path | Config
+    if path.suffix.lower() in (".yaml", ".yml", ".json"):
+        name, data, source = path.stem, read_file(path).data, path
+    else:
+        data = source = _in_group(name, host)
+    if isinstance(data, dict) and not is_chain(data):
+        return _of_another_package(name, host, plain(OmegaConf.create(data)))
+    has_rate = isinstance(data, dict) and data.keys() & {"lr", "preset"}
+    rate: Config = {} if has_rate else {"lr": own.lr}
+    config = Spec.load(source, **rate).to_dict()  # Its doubts are said once, here.
+    staying = _staying(own.config) if is_chain(own.config) else {}
+    return _written_out(name, host, {"lr": 1.0} | staying | config)
+
+
+def _of_another_package(name: str, host: Host, config: Config) -> Contestant:
+    config.pop("_partial_", None)  # That is the app's to say.
+    try:
+        get_object(config["_target_"])
+    except Exception as error:
         raise ConfigError(
-            f"hydra.sweeper.presets: there is no preset called {name}."
-            f"{suggest(name, preset_names())} Give a preset, a .yaml file, or the name of a file "
-            "in the app's config group `optzero`."
-        )
-    config = _checked(source)[0]
-    if not config.get("lr"):
-        config = _checked(config | {"lr": host.lr or 1.0})[0]
-    Spec.load(config)  # Its own doubts are said once, here.
-    config = _fitted(config, host, own)
-    return Contestant(path.stem if is_file else name, config, config == own)
+            f"hydra.sweeper.presets: {config['_target_']}, the _target_ of {name}, cannot be "
+            f"imported ({error.__cause__ or error}). Install its package, or mend the name."
+        ) from error
+    return Contestant(name, host, config, host.replacing(config))
 
 
-def _fitted(config: Config, host: Host, own: Config | None) -> Config:
-    """With what stays of the app's config under any chain."""
-    staying = {key: own[key] for key in _CARRIED_OVER if own and key in own}
-    if own and "lr" in own.get("schedules", {}) and "schedules" not in config:
+def _in_group(name: str, host: Host) -> Config:
+    """A file of the app's config group `optzero`, resolved within the app's config."""
+    if name.replace("-", "_").replace("/", "_").isidentifier():
+        with suppress(MissingConfigException):
+            return dict(plain(host.compose([f"+optzero@contestant={name}"]).contestant))
+    raise ConfigError(
+        f"hydra.sweeper.presets: there is no preset called {name}."
+        f"{suggest(name, preset_names())} Give a preset, a .yaml file, or the name of a file "
+        "in the app's config group `optzero`."
+    )
+
+
+def _written_out(name: str, host: Host, config: Config) -> Contestant:
+    entry = host.replacing(config)
+    try:
+        return Contestant(name, host, _checked(host.optimizer_with(entry))[0], entry)
+    except (ConfigError, HydraException) as error:
+        raise ConfigError(f"{name} cannot take the place of {host.key}: {error}") from error
+
+
+def _staying(own: Config) -> Config:
+    """What stays of the app's own chain under any other."""
+    staying = {key: own[key] for key in (*_CARRIED_OVER, "total_steps") if key in own}
+    if "lr" in own.get("schedules", {}):
         staying["schedules"] = {"lr": own["schedules"]["lr"]}
-        staying |= {key: own[key] for key in ("total_steps",) if key in own}
-    return _checked((host.words if host.rigid else {}) | staying | config)[0]
+    return staying
 
 
-def _checked(source: Config | Path) -> tuple[Config, int]:
+def _is_same_method(config: Config, own: Config) -> bool:
+    """Whether two chains take the same steps. Without decay, its place makes no difference."""
+
+    def method(chain: Config) -> list[Any]:
+        nodes = [n for n in chain["chain"] if n != "WeightDecay" or chain.get("weight_decay")]
+        return [nodes, chain.get("nodes")]
+
+    return is_chain(own) and method(config) == method(own)
+
+
+def _set_rate(config: Config, lr: float, app_lr: float | None) -> None:
+    if app_lr is None:
+        for group in config.get("groups", ()):
+            if group.get("lr"):
+                group["lr"] = float(f"{group['lr'] * lr / config['lr']:.6g}")
+        config["lr"] = lr
+    # With `host.lr`, the optimizer brings the app's rates to the level of its own.
+    elif (scale := lr / (config["lr"] if "host" in config else app_lr)) != 1:
+        config["lr_scale"] = float(f"{config.get('lr_scale', 1) * scale:.6g}")
+
+
+def _changes(old: Config, new: Config, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The dotted keys and the values that `new` has and `old` has not."""
+    for key, value in new.items():
+        if isinstance(value, dict):
+            inner = old.get(key)
+            yield from _changes(inner if isinstance(inner, dict) else {}, value, f"{path}{key}.")
+        elif key not in old or value != old[key]:
+            yield f"{path}{key}", value
+
+
+def _composed(host: Host, overrides: list[str]) -> Config | None:
+    """The chain that the app gets with these overrides, or None if they are refused."""
+    try:
+        return _checked(host.optimizer_with(overrides))[0]
+    except (ConfigError, HydraException):
+        return None
+
+
+def _checked(source: Config) -> tuple[Config, int]:
     """A chain's normal form, and how many doubts the linter has of it."""
     with warnings.catch_warnings(record=True) as doubts:
         warnings.simplefilter("always")
-        config = Spec.load(copy.deepcopy(source)).to_dict()
+        config = _without_note(Spec.load(copy.deepcopy(source)).to_dict())
     config.pop("unknown_keys", None)
     return config, sum(issubclass(each.category, LintWarning) for each in doubts)
+
+
+def _without_note(config: Config) -> Config:
+    """Without the account of the app's settings that `optzero/keep` adds for the log."""
+    level = config.pop("host", {}).get("lr")
+    host = {"note": "A scheduler gives only the shape of lr.", "lr": level}
+    return config | {"host": host} if level else config

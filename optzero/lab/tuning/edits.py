@@ -25,14 +25,16 @@ class Edit:
 
 
 def _warmup_start(facts: Facts) -> Start | None:
-    if facts.steps < 20:
+    if facts.warms_up or facts.steps < 20:
         return None
     return facts.steps // 10, SearchRange(max(2, facts.steps / 100), facts.steps / 2, log=True)
 
 
 def _add_warmup(config: Config, steps: float) -> Config:
     nodes = [node for _, node in walk(_chain(config))]
-    if any(type(n).__name__ == "Warmup" or getattr(n, "warmup_steps", 0) for n in nodes):
+    schedule = config.get("schedules", {}).get("lr") or {}
+    rises = any(type(n).__name__ == "Warmup" or getattr(n, "warmup_steps", 0) for n in nodes)
+    if rises or schedule.get("warmup") or schedule.get("points"):
         raise ConfigError("The chain has a warm-up.")
     return config | {"chain": [*config["chain"], {"Warmup": round(steps)}]}
 

@@ -1,17 +1,19 @@
 """Chooses the folder of a search, and takes up the search that it holds."""
 
 import glob
-import json
 import re
+import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
 from optzero.core.errors import ConfigError
-from optzero.lab.training.ledger import TUNING, Tuning
+from optzero.lab.training.console import say
+from optzero.lab.training.ledger import TRIAL, TUNING, Tuning
 from optzero.lab.training.lock import locked
 from optzero.lab.training.record import METRICS, PLAN, Plan, changes
+from optzero.lab.tuning.sources import edited
 
 
 def claim(config: DictConfig, tuning: Tuning, held: ExitStack) -> tuple[Path, Tuning]:
@@ -20,7 +22,6 @@ def claim(config: DictConfig, tuning: Tuning, held: ExitStack) -> tuple[Path, Tu
     Hydra's default folder is named by the time, so a repeated command would never find its own.
     If the name holds the time, the latest unfinished search with the same settings is taken up.
     """
-    tuning.identity = json.loads(json.dumps(tuning.identity, default=str), parse_constant=str)
     folder = Path(config.hydra.sweep.dir).resolve()
     template = OmegaConf.to_container(config.hydra.sweep)["dir"]  # type: ignore[index, call-overload]
     if "${now:" in str(template) and not (folder / TUNING).exists():
@@ -28,26 +29,61 @@ def claim(config: DictConfig, tuning: Tuning, held: ExitStack) -> tuple[Path, Tu
         for path in sorted(map(Path, glob.glob(pattern)), reverse=True):
             with suppress(ConfigError):  # It is damaged, or still running.
                 earlier = Tuning.load(path.parent)
-                if not earlier.done and earlier.identity == tuning.identity:
+                if earlier.done or _differences(earlier, tuning):
+                    continue
+                if not (files := edited(earlier.sources)):
                     held.enter_context(locked(path.parent))
                     return path.parent, _continued(earlier, tuning)
+                say(
+                    f"{files[0]} has changed since the search in {path.parent}, so this is another."
+                )
     held.enter_context(locked(folder))
     if (folder / TUNING).exists():
         earlier = Tuning.load(folder)
-        if found := list(changes(earlier.identity, tuning.identity)):
+        if found := _differences(earlier, tuning):
             raise ConfigError(
                 f"{folder} holds another search: {'; '.join(found[:5])}. Use another folder."
             )
-        return folder, _continued(earlier, tuning)
+        if not (files := edited(earlier.sources)):
+            return folder, _continued(earlier, tuning)
+        aside = set_aside(folder)
+        say(f"{files[0]} has changed, so this is a new search. The old one is in {aside}")
     planned = (folder / PLAN).exists() and Plan.load(folder).count > 0
     if planned or (folder / "multirun.yaml").exists() or (folder / METRICS).exists():
         raise ConfigError(f"{folder} holds other runs. Use another folder.")
     return folder, tuning
 
 
+def set_aside(folder: Path) -> Path:
+    """Moves a search into a folder within its own, so that another can begin there."""
+    aside = Path(tempfile.mkdtemp(prefix="abandoned-", dir=folder))
+    for path in [*(trial.parent for trial in folder.glob(f"[0-9]*/{TRIAL}")), folder / TUNING]:
+        path.rename(aside / path.name)
+    return aside
+
+
+def _differences(earlier: Tuning, now: Tuning) -> list[str]:
+    """A score is a fact whichever way is better, so the direction may change."""
+    ignored = {"direction"}
+    typed = [
+        [word for word in each.command if "sweeper.presets" in word] for each in (earlier, now)
+    ]
+    if earlier.format == 1 and typed[0] == typed[1]:  # It goes on with the contestants that it has.
+        ignored.add("presets")
+    old, new = (
+        each.identity
+        | {
+            "hydra.sweeper": {
+                k: v for k, v in each.identity["hydra.sweeper"].items() if k not in ignored
+            }
+        }
+        for each in (earlier, now)
+    )
+    return changes(old, new)
+
+
 def _continued(earlier: Tuning, now: Tuning) -> Tuning:
-    """With another budget, the search goes on from before its last stage."""
-    if earlier.budget != now.budget:
-        earlier.budget, earlier.finalists = now.budget, []
-    earlier.command, earlier.done = now.command, False
-    return earlier
+    kept = {"command", "budget", "maximize", "done"}
+    return earlier.model_copy(
+        update=now.model_dump(include=kept) | {"sources": now.sources | earlier.sources}
+    )

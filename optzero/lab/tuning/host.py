@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,22 +15,27 @@ from optzero.config.plain import plain
 from optzero.config.resolve.options import IGNORED, IGNORED_IF_FALSE
 from optzero.core.errors import ConfigError, shown, suggest
 from optzero.core.node import WORDS
-from optzero.lab.training.assembly import is_chain
+from optzero.lab.training.assembly import is_chain, with_target
+
+Config = dict[str, Any]
 
 _BUILDERS = ("optzero.Optimizer", "optzero.Modular", "optzero.Spec", "optzero.build")
-_HAVE_TWINS = ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "NAdam", "RAdam", "Adamax", "Adadelta")
+_HOW_TO_BUILD = ("_target_", "_partial_", "_recursive_", "_convert_")
 
 
 @dataclass(frozen=True)
 class Host:
     key: str
-    optimizer: dict[str, Any]
+    optimizer: Config
     """The app's own, resolved."""
+    compose: Callable[[list[str]], DictConfig]
+    """Gives the app's config with some more overrides."""
     rigid: bool = False
     """Whether it is a dataclass, whose keys can be neither deleted nor set to null."""
 
     @classmethod
-    def find(cls, config: DictConfig, key: str | None) -> "Host":
+    def find(cls, compose: Callable[[list[str]], DictConfig], key: str | None) -> "Host":
+        config = compose([])
         found = list(_optimizers(OmegaConf.to_container(config), ""))
         if key is None and len(found) != 1:
             seen = f"several optimizers: {', '.join(found)}" if found else "no optimizer in sight"
@@ -46,19 +51,11 @@ class Host:
                 f"hydra.sweeper.key: there is no optimizer at {key}, which must be a mapping with "
                 f"the _target_ of one.{hint}"
             )
-        given = [str(name) for name in node if not OmegaConf.is_missing(node, str(name))]
-        own = {name: plain(node[name]) for name in given if name != "params"}
-        return cls(key, own, rigid=OmegaConf.get_type(node) is not dict)
+        return cls(key, _resolved(node), compose, rigid=OmegaConf.get_type(node) is not dict)
 
-    @property
-    def lr(self) -> float | None:
-        lr = self.optimizer.get("lr")
-        return float(lr) if isinstance(lr, int | float) and lr > 0 else None
-
-    @property
-    def words(self) -> dict[str, Any]:
-        """Its `weight_decay`, `betas`, `eps` and `momentum`, where it sets them."""
-        return {w: self.optimizer[w] for w in WORDS if self.optimizer.get(w) is not None}
+    def optimizer_with(self, overrides: list[str]) -> Config:
+        """The config that the app instantiates when it is given these overrides."""
+        return _resolved(OmegaConf.select(self.compose(overrides), self.key))
 
     @property
     def foreign_keys(self) -> list[str]:
@@ -71,37 +68,38 @@ class Host:
             if value or name not in IGNORED_IF_FALSE
         ]
 
-    @property
-    def twin(self) -> str | None:
-        """The preset that, given this torch optimizer's `lr` and words, takes the same steps."""
-        module, _, name = str(self.optimizer.get("_target_")).rpartition(".")
-        if not module.startswith("torch.optim") or name not in _HAVE_TWINS:
-            return None
-        taken = inspect.signature(getattr(torch.optim, name)).parameters
-        usual = (k in taken and taken[k].default == self.optimizer[k] for k in self.foreign_keys)
-        return name.lower() if all(usual) else None
+    def setting(self, path: str, value: Any) -> str:
+        """The override that sets one value in the optimizer's config."""
+        return f"{'++' * (path not in self.optimizer)}{self.key}.{path}={as_override(value)}"
 
-    def overrides(self, chain: dict[str, Any]) -> list[str]:
-        """The overrides that turn the app's optimizer into `chain`, with nothing left over."""
-        written = dict(chain)
-        if not is_chain(self.optimizer):
-            written = {"_target_": "optzero.Optimizer", **written}
+    def replacing(self, config: Config) -> list[str]:
+        """The overrides that turn the app's optimizer into `config`, with nothing left over."""
+        chain, own = is_chain(config), self.optimizer
+        written = with_target(config) if chain and not is_chain(own) else dict(config)
         removed = []
-        for name, value in self.optimizer.items():
-            if name in IGNORED or (name in IGNORED_IF_FALSE and not value):
-                continue
+        for name, value in own.items():
+            harmless = name in IGNORED or (name in IGNORED_IF_FALSE and not value)
             if name in written:
-                removed += [name] * isinstance(value, dict)  # Or the two mappings would merge.
-            elif name in self.foreign_keys and (self.rigid or value is None):
+                # Two mappings would merge.
+                removed += [name] * (isinstance(value, dict) and value != written[name])
+            elif name in _HOW_TO_BUILD or (chain and harmless):
+                continue
+            elif chain and name in self.foreign_keys and (self.rigid or value is None):
                 written["unknown_keys"] = "warn"
-            elif name in WORDS and value is not None and not self.rigid:
+            elif chain and name in WORDS and not self.rigid:
                 written[name] = None  # Other keys of the app may refer to it.
             elif value is not None and not self.rigid:
                 removed.append(name)
+        changed = {k: v for k, v in written.items() if k not in own or v != own[k]}
         return [
             *(f"~{self.key}.{name}" for name in removed),
-            *(f"++{self.key}.{name}={as_override(value)}" for name, value in written.items()),
+            *("++" * (name in removed) + self.setting(name, changed[name]) for name in changed),
         ]
+
+
+def _resolved(node: DictConfig) -> Config:
+    given = [str(name) for name in node if not OmegaConf.is_missing(node, str(name))]
+    return {name: plain(node[name]) for name in given if name != "params"}
 
 
 def find_seed(config: DictConfig, key: str | None) -> tuple[str | None, int]:
@@ -142,7 +140,8 @@ def _optimizers(value: Any, path: str) -> Iterator[str]:
     if isinstance(value, dict):
         target = str(value.get("_target_", ""))
         schedules = re.search("schedul|swa_utils", target.replace("schedulefree", ""))
-        named = "optim" in path.rpartition(".")[2].lower() and "lr" in value
+        name = path.rpartition(".")[2].lower()
+        named = name == "optimizer" or ("optim" in name and "lr" in value)
         chain = isinstance(value.get("chain"), list) or value.get("preset") in preset_names()
         peer = target and not schedules and (target.startswith("torch.optim.") or named)
         if path and (target in _BUILDERS or peer or (chain and not target)):

@@ -33,7 +33,7 @@ def limits_for(lr: float, rival: Trial | None, leader: Trial | None, own: Trial)
         return limits
     sign = -1 if limits.maximize else 1
     references = [_Progress(each.curve, sign) for each in (rival, leader)]
-    length, ratio = rival.curve[-1][0], lr / rival.settings["lr"]
+    length, ratio = rival.curve[-1][0], lr / rival.settings.get("lr", lr)
     if ratio < 1 and references[0].is_near_its_end(length * ratio):
         return limits
     for check in range(_CHECKS):

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -11,9 +12,12 @@ from optzero.config.plain import plain
 from optzero.core.errors import ConfigError
 from optzero.core.validation import faults_of
 from optzero.lab.training.settings import Count
+from optzero.lab.tuning.host import as_override
 
 _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _PART = r"(\d+\.?\d*|\.\d+)\s*(min|s|m|h|d)\s*"
+
+Whole = Annotated[int, Field(ge=0, strict=True)]
 
 
 class Options(BaseModel):
@@ -24,12 +28,14 @@ class Options(BaseModel):
     key: str | None
     budget: float | None
     """In seconds."""
-    n_trials: Count | None
+    n_trials: Annotated[int, Field(ge=3, strict=True)] | None
     presets: Annotated[list[str], Field(min_length=1)]
-    direction: Literal["minimize", "maximize"]
+    proxy: list[str]
+    direction: Literal["minimize", "maximize"] | None
     seed_key: str | None
     n_jobs: Count | None
-    seed: Annotated[int, Field(ge=0, strict=True)]
+    devices: Annotated[list[Whole], Field(min_length=1)] | None
+    seed: Whole
     search: list[str] | None
     stop_early: Annotated[bool, Field(strict=True)]
 
@@ -42,17 +48,25 @@ class Options(BaseModel):
         if not re.fullmatch(f"(?:{_PART})+", text):
             raise ValueError(
                 "expected a time with its unit, such as 90s, 20m or 1h30m (a count of runs goes "
-                "in n_trials)"
+                "in n_trials)."
             )
         seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(_PART, text))
         if not 0 < seconds < math.inf:
-            raise ValueError("expected a time above zero")
+            raise ValueError("expected a time above zero.")
         return seconds
 
     @field_validator("presets", "search", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("proxy", mode="before")
+    @classmethod
+    def _as_overrides(cls, proxy: Any) -> Any:
+        """Hydra's grammar has no bare `=` inside a list, so a mapping is easier to type."""
+        if isinstance(proxy, dict):
+            return [f"{key}={as_override(value)}" for key, value in proxy.items()]
+        return shlex.split(proxy) if isinstance(proxy, str) else proxy or []
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Options":
@@ -63,7 +77,7 @@ class Options(BaseModel):
             raise ConfigError(faults) from None
         if options.budget is None and options.n_trials is None:
             raise ConfigError(
-                "The tuner needs a budget. Add hydra.sweeper.budget=1h, or "
-                "hydra.sweeper.n_trials=40."
+                "The tuner needs a budget. Add hydra.sweeper.n_trials=10, or "
+                "hydra.sweeper.budget=1h."
             )
         return options

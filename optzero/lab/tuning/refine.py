@@ -1,180 +1,105 @@
-"""The second stage: changes a leader's best settings a little, and keeps what helps.
-
-Each field and each edit is first tried alone, which shows what it is worth. The decays that
-suit the run's length least come first. After that, a few change at once. Optuna's TPE sampler
-chooses the values, near those of the best run so far, but for the first of a decay, where it would
-leap to the far end for want of anything to go by.
-"""
+"""Changes the leader's settings one at a time, and builds on each change that helps."""
 
 import math
 import random
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
-from optzero.core.errors import optional_import
 from optzero.core.fields import SearchRange
 from optzero.lab.training.ledger import Facts, Trial
-from optzero.lab.tuning.bracket import Bracket
+from optzero.lab.tuning.contestants import Contestant
 from optzero.lab.tuning.edits import EDITS
 
-Settings = dict[str, float]
-
-_WINDOW = 0.3
-"""How far from the best value the sampler may go, as a share of the range."""
-
-_LEAST_MOVE = 0.05
-"""A change by less than this share of the range would be lost in the noise of one seed."""
+USUAL_FIELDS = ("lr", "*.momentum", "*.beta*", "weight_decay")
+"""What is searched if `search` is not given."""
 
 _HORIZON = 0.05
-"""A decay is first moved towards a horizon of this share of the run."""
+"""A beta or a momentum is first moved towards a horizon of this share of the run."""
+
+_RANDOM_MOVES = 30
 
 
 @dataclass(frozen=True)
 class Axis:
-    """One searched number, seen on a scale from 0 to 1."""
+    """One searched number. A step multiplies it, or the horizon of a beta, by √10."""
 
     span: SearchRange
-    default: float | None
+    default: float
     whole: bool = False
 
-    def to_unit(self, value: float) -> float:
-        low, high = self._warp(self.span.low), self._warp(self.span.high)
-        return (self._place(value) - low) / (high - low)
-
-    def from_unit(self, unit: float) -> float:
-        low, high = self._warp(self.span.low), self._warp(self.span.high)
-        value = low + unit * (high - low)
+    def moved(self, value: float, steps: float) -> float:
+        """The value after so many steps, within the range. A linear range has four steps."""
+        low, high = self.span.low, self.span.high
+        factor = 10 ** (steps / 2)
         if self._is_decay:
-            return 1 - float(f"{math.exp(value):.2g}")
-        value = math.exp(value) if self.span.log else value
-        return round(value) if self.whole else float(f"{value:.3g}")
-
-    def first_decay(self, steps: int) -> float | None:
-        """The default with its horizon longer or shorter by √10, as suits a run of `steps`."""
-        if not (self._is_decay and steps and self.default is not None):
-            return None
-        factors = (10**-0.5, 10**0.5)
-        if (1 - self.default) * _HORIZON * steps < 1:
-            factors = factors[::-1]
-        moved = (self.from_unit(self.to_unit(1 - (1 - self.default) * f)) for f in factors)
-        return next((round(v, 15) for v in moved if not math.isclose(v, self.default)), None)
+            value = round(1 - float(f"{(1 - value) / factor:.2g}"), 12)
+        elif not self.span.log:
+            value = float(f"{value + steps * (high - low) / 4:.3g}")
+        elif value or steps > 0:  # From 0, which switches a thing off, it goes to the middle.
+            value = float(f"{value * factor or math.sqrt(low * high):.3g}")
+        value = min(max(value, min(low, self.default)), max(high, self.default))
+        return round(value) if self.whole else value
 
     def misfit(self, steps: int) -> float:
-        """How far a decay's horizon could move towards the one that suits a run of `steps`."""
-        if not (self._is_decay and steps and self.default is not None):
+        """By how many steps a beta could move towards the horizon that suits the run's length."""
+        if not (self._is_decay and steps and self.default < 1):
             return 0
-        suited = 1 - 1 / (_HORIZON * steps)
-        return abs(self._place(suited) - self._place(self.default))
+        suited = min(max(1 - 1 / (_HORIZON * steps), self.span.low), self.span.high)
+        return 2 * math.log10((1 - max(self.default, self.span.low)) / (1 - suited))
 
     @property
     def _is_decay(self) -> bool:
         """A beta acts through its horizon, `1 / (1 - beta)`."""
         return 0.5 <= self.span.low < self.span.high < 1
 
-    def _place(self, value: float) -> float:
-        return self._warp(min(max(value, self.span.low), self.span.high))
 
-    def _warp(self, value: float) -> float:
-        if self._is_decay:
-            return math.log(1 - value)
-        return math.log(value) if self.span.log else value
+def refinements(
+    contestant: Contestant,
+    best: dict[str, float],
+    trials: Sequence[Trial],
+    patterns: Sequence[str],
+    facts: Facts,
+    draw: random.Random,
+) -> Iterator[dict[str, float]]:
+    """Settings near the `best` of a contestant's `trials`, the most promising first.
 
+    Each edit and each field is tried once. Then those that helped go further, and the others go
+    the other way. After that, a few move at once, at random.
+    """
+    axes = {
+        each.name: Axis(each.span, _number(each.value, each.span), each.whole)
+        for pattern in patterns
+        for each in contestant.dimensions
+        if each.matches(pattern) and each.name != "lr"
+    }
+    fields = sorted(axes, key=lambda name: -abs(axes[name].misfit(facts.steps)))
+    starts = {name: start for name, edit in EDITS.items() if (start := edit.start(facts))}
+    for name, (first, span) in starts.items():
+        if span is not None and name in best:
+            axes[name] = Axis(span, first, EDITS[name].whole)
+    tried = {item for trial in trials for item in trial.settings.items()}
 
-class Refiner:
-    """Proposes settings for one contestant, from those of its `trials` that are done."""
+    def steps(name: str) -> list[dict[str, float]]:
+        axis, now = axes[name], best.get(name, axes[name].default)
+        side = 1 if (now - axis.default or axis.misfit(facts.steps)) >= 0 else -1
+        values = (axis.moved(now, side), axis.moved(now, -side))
+        fresh = (v for v in values if v not in (now, axis.default) and (name, v) not in tried)
+        return [best | {name: value} for value in fresh]
 
-    def __init__(
-        self,
-        bracket: Bracket,
-        trials: Sequence[Trial],
-        badness: Callable[[Trial], float],
-        patterns: Sequence[str],
-        facts: Facts,
-    ) -> None:
-        self._bracket, self._badness, self._steps = bracket, badness, facts.steps
-        self._trials = [t for t in trials if t.contestant == bracket.contestant.name]
-        self._best = min(self._trials, key=badness).settings
-        self._axes = {
-            each.name: Axis(each.span, _number(each.value), each.whole)
-            for pattern in patterns
-            for each in bracket.contestant.dimensions
-            if each.matches(pattern)
-        }
-        if "lr" in self._axes:
-            low, high = (bracket.lr(bracket.best_rung + side) for side in (-1, 1))
-            self._axes["lr"] = Axis(SearchRange(low, high, log=True), None)
-        fields = (name for name in self._axes if name != "lr")
-        self._fields = sorted(fields, key=lambda name: -self._axes[name].misfit(self._steps))
-        self._edits = {}
-        for name, edit in EDITS.items():
-            if (start := edit.start(facts)) is not None:
-                self._edits[name], span = start
-                if span is not None and name in self._best:
-                    self._axes[name] = Axis(span, None, edit.whole)
-
-    def proposals(self, draw: random.Random) -> Iterator[Settings]:
-        """Settings to try next, in order. The caller passes over repeats and invalid ones."""
-        tried = {name for trial in self._trials for name in trial.settings}
-        if "lr" in self._axes and not any(trial.stage == "refine" for trial in self._trials):
-            yield self._best | {"lr": self._between_rungs()}
-        for name in chain.from_iterable(zip_longest(self._edits, self._fields)):
-            if name in self._edits and name not in tried:
-                yield self._best | {name: self._edits[name]}
-            elif name is not None and name not in tried:
-                first = self._axes[name].first_decay(self._steps)
-                yield self._best | ({name: first} if first else self._sample([name], draw))
-        for _ in range(30 * bool(self._axes)):
-            count = min(len(self._axes), draw.randint(1, 3))
-            change = self._sample(draw.sample(list(self._axes), count), draw)
-            if any(self._is_moved(name, change) for name in change):
-                yield self._best | change
-
-    def _is_moved(self, name: str, change: Settings) -> bool:
-        old, new = self._unit(name, self._best), self._unit(name, change)
-        return old is None or new is None or abs(new - old) >= _LEAST_MOVE
-
-    def _between_rungs(self) -> float:
-        """The rate half-way from the best rung to the better of its neighbours."""
-        rung, scores = self._bracket.best_rung, self._bracket.scores
-        side = min((1, -1), key=lambda side: scores.get(rung + side, math.inf))
-        return self._bracket.lr(rung + side / 2)
-
-    def _sample(self, names: list[str], draw: random.Random) -> Settings:
-        optuna = optional_import("optuna", extra="tune")
-        kinds = optuna.distributions
-        interval = getattr(kinds, "FloatDistribution", None) or kinds.UniformDistribution
-        space = {name: interval(*self._window(name)) for name in names}
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            sampler = optuna.samplers.TPESampler(n_startup_trials=1, seed=draw.getrandbits(31))
-            study = optuna.create_study(sampler=sampler)
-            optuna.logging.set_verbosity(verbosity)
-            # Places stand in for scores, since a stopped or diverged run has none.
-            for place, trial in enumerate(sorted(self._trials, key=self._badness)):
-                units = {name: self._unit(name, trial.settings) for name in names}
-                if all(
-                    u is not None and space[n].low <= u <= space[n].high for n, u in units.items()
-                ):
-                    done = optuna.trial.create_trial(params=units, distributions=space, value=place)
-                    study.add_trial(done)
-            chosen = study.ask(space).params
-        return {name: round(self._axes[name].from_unit(chosen[name]), 15) for name in names}
-
-    def _unit(self, name: str, settings: Settings) -> float | None:
-        value = settings.get(name, self._axes[name].default)
-        return None if value is None else self._axes[name].to_unit(value)
-
-    def _window(self, name: str) -> tuple[float, float]:
-        centre = self._unit(name, self._best)
-        if centre is None:
-            return 0, 1
-        reach = _WINDOW if 0 < centre < 1 else 2 * _WINDOW
-        return max(0, centre - reach), min(1, centre + reach)
+    for name in filter(None, chain.from_iterable(zip_longest(fields, starts))):
+        if not any(name == other for other, _ in tried):
+            yield from [best | {name: starts[name][0]}] if name in starts else steps(name)[:1]
+    for name in sorted(axes, key=lambda name: name not in best):
+        yield from steps(name)
+    if "lr" in patterns and contestant.lr:
+        axes["lr"] = Axis(SearchRange(best["lr"] / 2, best["lr"] * 2, log=True), best["lr"])
+    for _ in range(_RANDOM_MOVES * bool(axes)):
+        names = draw.sample(list(axes), min(len(axes), draw.randint(1, 3)))
+        sizes = {name: draw.choice((-1, 1)) * draw.uniform(0.2, 0.7) for name in names}
+        yield best | {n: axes[n].moved(best.get(n, axes[n].default), sizes[n]) for n in names}
 
 
-def _number(value: object) -> float | None:
-    return value if isinstance(value, int | float) else None
+def _number(value: object, span: SearchRange) -> float:
+    """A field that is switched off, or holds a word, is searched from the low end of its range."""
+    return value if isinstance(value, int | float) and math.isfinite(value) else span.low

@@ -3,9 +3,6 @@
 The start depends on the seed. `fault` builds in one of the things that real apps do.
 """
 
-import os
-import signal
-import sys
 from pathlib import Path
 
 import hydra
@@ -27,14 +24,8 @@ def train(cfg):
     lr = optimizer.param_groups[0]["lr"]
     if cfg.fault == "ignores_config":
         optimizer = torch.optim.SGD([x], lr=0.01)
-    if cfg.fault == "always_raises" or (cfg.fault == "raises" and lr == 0.316):
+    if cfg.fault == "always_raises":
         raise RuntimeError("out of coffee")
-    if cfg.fault == "exits" and lr == 0.316:
-        sys.exit(3)
-    if cfg.fault == "interrupted" and lr == 0.316 and Path("trap").exists():
-        raise KeyboardInterrupt
-    if cfg.fault == "killed" and lr == 0.316:
-        os.kill(os.getpid(), signal.SIGKILL)
     with Path("log").open("a") as log:
         print(lr, cfg.get("seed"), file=log)
     for step in range(cfg.steps + 1):
@@ -45,7 +36,7 @@ def train(cfg):
                 optimizer.param_groups[0]["lr"] = 0.01
             x.grad = x.detach().clone()
             optimizer.step()
-    if cfg.fault == "returns_nan" and lr == 0.316:
+    if cfg.fault == "returns_nan" and lr == 0.04:
         return float("nan")
     return None if cfg.fault == "returns_nothing" else (x**2 / 2).item()
 

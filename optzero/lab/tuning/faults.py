@@ -1,0 +1,50 @@
+"""Finds, in a search's first runs, the signs of an app that does not do what the search asks."""
+
+from optzero.core.errors import ConfigError
+from optzero.lab.training.assembly import is_chain
+from optzero.lab.training.ledger import Trial
+from optzero.lab.tuning.direction import wrong_direction
+from optzero.lab.tuning.search import Search
+
+NO_NUMBER = "The app's main function must return the number to tune"
+
+
+class Futile(ConfigError):
+    """The app must be mended, so its runs so far are of no use."""
+
+
+def check_app(search: Search) -> None:
+    """Raises if no further run could give the answer."""
+    ended = [trial for trial in search.trials if trial.status != "unfinished"]
+    if not ended or ended[0].number:
+        return
+    own, *others = ended
+    if own.reason.startswith(NO_NUMBER):
+        raise Futile(f"{own.reason} End it with a line such as `return loss`.")
+    chains = [trial for trial in others if trial.facts.steps and is_chain(trial.optimizer)]
+    if chains and not any(trial.facts.chain for trial in chains):
+        raise Futile(
+            f"The app does not instantiate {search.own.host.key}: with another optimizer there, "
+            "it still stepped its own. Set hydra.sweeper.key to the one that it uses."
+        )
+    if others and all(trial.status == "failed" for trial in ended):
+        raise Futile(f"Every run has failed, the app's own too. {own.reason}")
+    if evidence := wrong_direction(search.tuning, ended, search.knows_direction):
+        wanted = "minimize" if search.tuning.maximize else "maximize"
+        sure = "" if search.knows_direction else " (or minimize, if lower is better after all)"
+        raise ConfigError(
+            f"{evidence}, and the search would find the worst optimizer. Add "
+            f"hydra.sweeper.direction={wanted}{sure}, and it goes on with the runs so far."
+        )
+
+
+def with_overwritten_rates(search: Search) -> list[Trial]:
+    """The runs that were given another `lr` than the app's, and ran at the app's all the same."""
+    own, *others = search.trials
+    ended = (trial for trial in others if trial.status not in ("unfinished", "failed"))
+    moved = [t for t in ended if t.optimizer.get("lr", search.own.lr) != search.own.lr]
+    if own.facts.rate:
+        return [trial for trial in moved if trial.facts.rate == own.facts.rate and search.own.lr]
+    # The steps were taken in other processes, so only the scores can tell.
+    alike = [trial for trial in moved if trial.contestant == own.contestant]
+    return alike if own.score is not None and all(t.score == own.score for t in alike) else []
