@@ -1,1 +1,1 @@
-"""Measures the tuner against a grid and against random search, in training steps."""
+"""Measures the tuner against a grid and against TPE, on the tasks of the drop-in."""

@@ -1,141 +1,111 @@
-"""Runs the tuner, a grid and random search on four tasks, and judges them on unseen seeds.
+"""Compares the tuner with a grid of 36 and with Optuna's TPE, on seeds that none of them saw.
 
-python -m scripts.benchmarks.tuning RUNS.jsonl [digits] [text] [pinn] [adding]
-
-The tuner's own `Search` chooses the runs, with training steps for its clock. Each run is made in
-full and kept in the file, and then cut where the tuner's limits would end it. So what a stopped
-run would have scored is known.
+python -m scripts.benchmarks.tuning RUNS.jsonl TINYSHAKESPEARE.txt [search|proxy] [--tasks ...]
 """
 
-import math
-import random
+import argparse
+import itertools
 import statistics
-import sys
 import warnings
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
-import numpy as np
+import optuna
 
-import optzero
-from hydra_plugins.optzero_sweeper import _DEFAULTS
-from optzero.lab.training.ledger import Trial, Tuning
-from optzero.lab.training.stopping import Watch
-from optzero.lab.tuning.contestants import gather
-from optzero.lab.tuning.host import Host
-from optzero.lab.tuning.limits import limits_for
-from optzero.lab.tuning.observer import observing
-from optzero.lab.tuning.search import Search
-from scripts.benchmarks.tuning.runs import (
-    PRESETS,
-    RATES,
-    SEEDS,
-    TASKS,
-    UNSEEN,
-    Runs,
-    at_random,
-    config,
-    grid,
-    train,
-)
+from hydra_plugins.optzero_sweeper import DEFAULTS
+from optzero.lab.training.ledger import OWN
+from scripts.benchmarks.dropin.runs import Runs
+from scripts.benchmarks.tuning.replay import App, Overrides
 
-OWN = optzero.Spec(preset="adamw").to_dict()
-ORDERS = 100
+PRESETS: list[str] = DEFAULTS["presets"]  # type: ignore[assignment]
+GRID = (OWN, "soap_muon", "soap", "polar_normuon", "kl_shampoo", "muon")
+RUNGS = range(-3, 3)
+"""The grid's rates: AdamW's best, which the grid is told, times 2 to these powers."""
+STARTS = (0, -2, -3, -5)
+"""The app's own rate in each search, in the same terms."""
+SEED, UNSEEN = 0, (100, 101, 102)
+PROXY = ("model.net.width=16", "steps=50")
 
 
-def badness(record):
-    return math.inf if record.score is None else record.score * (-1 if record.maximize else 1)
+def at(app: App, name: str, rung: int) -> Overrides:
+    return app.overrides(name, {"lr": app.tuned * 2.0**rung})
 
 
-def play(trial, record):
-    """Gives the trial the outcome that the whole run `record` has under the trial's limits."""
-    trial.status, trial.score, trial.cost = record.status, record.score, record.step
-    trial.record, watch = record, Watch(record.metric, trial.limits)
-    for index, point in enumerate(record.history[:-1]):
-        if ending := watch.see(point["step"], point[record.metric]):
-            trial.status, trial.score, trial.cost = ending.status, None, point["step"]
-            trial.record = record.model_copy(update={"history": record.history[: index + 1]})
-            break
-    return trial
+def judged(app: App, answers: Iterable[Overrides]) -> float:
+    """The geometric mean, over the answers, of each one's mean loss on the unseen seeds."""
+    losses = (statistics.fmean(app.run(each, seed).loss for seed in UNSEEN) for each in answers)
+    return statistics.geometric_mean(losses)
 
 
-def tune(runs, task, seed, budget, stops):
-    """The tuner's winner and the steps that it took, given those of `budget` whole runs."""
-    metric, steps, _ = TASKS[task]
-    # Less half a run, by which the tuner may go over.
-    tuning = Tuning(task=task, maximize=metric == "accuracy", budget=((budget - 0.5) * steps, None))
-    contestants = gather(_DEFAULTS["presets"], Host("optimizer", OWN), lambda _: None)
-    search = Search(tuning, [], contestants, OWN, app_seed=seed, seed=seed)
-    while batch := search.next_batch(1):
-        [trial] = batch
-        if trial.stage == "own":
-            with observing(closely=True) as trial.facts:
-                train(task, OWN, seed)
-        search.trials.append(play(trial, runs(task, trial.optimizer, trial.seed)))
-    searched = [trial for trial in search.trials if trial.stage != "final"]
-    best = min(searched, key=lambda trial: badness(runs(task, trial.optimizer, seed)))
-    stops.update(searches=1, trials=len(searched), winner_stopped=best.score is None)
-    stops.update(ended_early=sum(trial.cost < steps for trial in searched))
-    finals = {
-        number: statistics.fmean(tuning.badness(t) for t in search.trials if t.repeats == number)
-        for number in tuning.finalists
-    }
-    return search.trials[min(finals, key=finals.get)], search.spent
+def by_tpe(app: App, count: int, seed: int) -> Overrides:
+    """TPE searches the grid's own points, so it too is told where the good rates are."""
+
+    def loss(trial: optuna.Trial) -> float:
+        name = trial.suggest_categorical("name", GRID)
+        return app.run(at(app, name, trial.suggest_int("rung", RUNGS[0], RUNGS[-1])), SEED).loss
+
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=5, seed=seed))
+    study.optimize(loss, n_trials=count)
+    return at(app, **study.best_params)
 
 
-def replay_grid(runs, task, seed, stops):
-    """Meets the grid's runs in random orders, to count how often its winner would be stopped."""
-    points = [(name, lr, runs(task, config(name, lr), seed)) for name in PRESETS for lr in RATES]
-    winner = min(points, key=lambda point: badness(point[2]))
-    draw = random.Random(seed)
-    for _ in range(ORDERS):
-        done = []
-        for name, lr, record in draw.sample(points, len(points)):
-            trial = Trial(stage="bracket", contestant=name, settings={"lr": lr}, optimizer={})
-            if done:
-                rival = next((each for each in done if each.contestant == name), None)
-                trial.limits = limits_for(lr, rival, done[0], done[0])
-            if play(trial, record).score is not None:
-                done = sorted([*done, trial], key=lambda each: badness(each.record))
-            stops.update(grid_winner_stopped=record is winner[2] and trial.score is None)
-            stops.update(grid_steps=trial.cost, grid_whole_steps=record.step)
-        stops.update(grid_orders=1)
+def compare(app: App, counts: Sequence[int]) -> dict[str, float]:
+    """The loss of each way of searching, over that of the grid."""
+    grid = [at(app, *point) for point in itertools.product(GRID, RUNGS)]
+    best = min(grid, key=lambda point: app.run(point, SEED).loss)
+    print(f"{app.task}: the grid finds {' '.join(best)}")
+    found = {"AdamW, tuned": [at(app, OWN, 0)]}
+    for count in counts:
+        answers = [app.search(PRESETS, app.tuned * 2.0**start, count, SEED) for start in STARTS]
+        found[f"tuner, {count}"] = [answer.overrides for answer in answers]
+        found[f"TPE, {count}"] = [by_tpe(app, count, seed) for seed in range(len(STARTS))]
+        for start, answer in zip(STARTS, answers, strict=True):
+            ratio = judged(app, [answer.overrides]) / judged(app, [best])
+            print(f"  {count} runs from 2^{start}: {answer.name}: {ratio:.3f}", flush=True)
+    return {label: judged(app, each) / judged(app, [best]) for label, each in found.items()}
 
 
-def measure(runs, task, stops):
-    def judged(optimizer):
-        scores = (runs(task, optimizer, seed).score for seed in UNSEEN)
-        return [math.nan if score is None else score for score in scores]
-
-    def best_of(points, seed):
-        return min(points, key=lambda point: badness(runs(task, point, seed)))
-
-    size, rows = len(grid()), {}
-    for seed in SEEDS:
-        found = {"app's own": OWN, "grid": best_of(grid(), seed)}
-        for label, budget in (("half", size // 2), ("whole", size)):
-            winner, steps = tune(runs, task, seed, budget, stops)
-            found[f"tuner, {label}"] = winner.optimizer
-            found[f"random, {label}"] = best_of(at_random(seed)[:budget], seed)
-            share = steps / (size * TASKS[task][1])
-            print(f"{task}, seed {seed}: {winner.name}, in {share:.1%} of the grid's steps")
-        replay_grid(runs, task, seed, stops)
-        for label, optimizer in found.items():
-            rows.setdefault(label, []).append(judged(optimizer))
-    for label, scores in rows.items():
-        print(f"{task:8}{label:15}{summary(np.array(scores), np.array(rows['grid']))}", flush=True)
+def with_proxy(app: App, count: int) -> dict[str, float]:
+    """The loss and the cost of a search with the proxy, over those of one at full size."""
+    pairs = [
+        [app.search(PRESETS, app.tuned * 2.0**start, count, SEED, proxy) for proxy in (PROXY, ())]
+        for start in STARTS
+    ]
+    for start, (small, full) in zip(STARTS, pairs, strict=True):
+        ratio = judged(app, [small.overrides]) / judged(app, [full.overrides])
+        cost = small.seconds / full.seconds
+        print(f"  from 2^{start}: {small.name} for {full.name}: {ratio:.3f}, cost {cost:.2f}")
+    losses = [judged(app, (each.overrides for each in side)) for side in zip(*pairs, strict=True)]
+    costs = [sum(each.seconds for each in side) for side in zip(*pairs, strict=True)]
+    return {f"loss, {count}": losses[0] / losses[1], f"cost, {count}": costs[0] / costs[1]}
 
 
-def summary(scores, grids):
-    """Both have a row for each search, and a column for each unseen seed."""
-    gaps = (scores - grids).mean(axis=0)
-    each = "  ".join(f"{mean:.4g}" for mean in scores.mean(axis=1))
-    error = gaps.std(ddof=1) / math.sqrt(len(gaps))
-    return f"{scores.mean():<9.4g}({each})  less the grid's: {gaps.mean():+.2g} ± {error:.1g}"
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs")
+    parser.add_argument("text")
+    parser.add_argument("what", choices=("search", "proxy"), nargs="?", default="search")
+    parser.add_argument(
+        "--tasks", nargs="+", default=["gpt", "lstm", "regression", "classifier", "field"]
+    )
+    parser.add_argument("--counts", nargs="+", type=int, default=[10, 25])
+    parser.add_argument("--tag", default="", help="give a new one when the presets have changed")
+    given = parser.parse_args()
+    warnings.simplefilter("ignore")
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    runs, rows = Runs(given.runs, given.text), defaultdict(list)
+    tasks = given.tasks if given.what == "search" else ["gpt_wide"]
+    for task in tasks:
+        app = App(runs, task, [*PRESETS, *GRID[1:]], given.tag)
+        found = [with_proxy(app, count) for count in given.counts if given.what == "proxy"]
+        for figures in found or [compare(app, given.counts)]:
+            for label, ratio in figures.items():
+                rows[label].append(ratio)
+    print("| | " + " | ".join([*tasks, "geometric mean"]) + " |")
+    for label, ratios in rows.items():
+        cells = (f"{ratio:.3f}" for ratio in (*ratios, statistics.geometric_mean(ratios)))
+        print(f"| {label} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    runs, stops = Runs(sys.argv[1]), Counter()
-    for task in sys.argv[2:] or TASKS:
-        measure(runs, task, stops)
-    print(dict(stops))
+    main()
