@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from scripts.benchmarks import launches, rows, speed
+from scripts.benchmarks import rows, speed
 
 
 def test_every_training_preset_has_peers():
@@ -18,13 +18,3 @@ def test_a_row_runs(name):
     result = speed.race(row, "cpu", budget=0, limits=True)
     assert not result.failures
     assert result.ratios.keys() == {*row.peers, "copy", *["products"] * (name == "muon")}
-
-
-@pytest.mark.slow
-def test_in_place_a_step_moves_only_the_bytes_that_it_must():
-    config = {"preset": "adamw", "compile": True}
-    # AdamW reads four tensors of float32 and writes three. Buckets copy two in, and one out.
-    count, size = launches.counted("8 tensors", buckets=False, **config)
-    assert size == pytest.approx(4 * 7, rel=0.01)
-    assert count == 8 + 1  # The step's numbers are sent ahead of the kernels.
-    assert launches.counted("8 tensors", **config)[1] == pytest.approx(4 * (7 + 2 * 3), rel=0.01)

@@ -76,8 +76,7 @@ class Engine:
         self._trials = Trials()
         self._ahead: ClosureObjective | None = None
         size = sum(leaf.numel() for leaf in self._leaves)
-        worth_it = size >= COMPILE_FROM or not blueprint.buckets
-        compiled = worth_it if blueprint.compile == "auto" else blueprint.compile
+        compiled = size >= COMPILE_FROM if blueprint.compile == "auto" else blueprint.compile
         compensated = blueprint.rounding == "compensated"
         exact = compensated and blueprint.state_dtype not in (torch.int8, *LOW_PRECISION)
         dither = None if exact else Dither(blueprint.seed)
@@ -91,7 +90,6 @@ class Engine:
             BoundChain,
             blueprint.seed,
             compiled,
-            buckets=blueprint.buckets,
             sparse=any_has(blueprint.chain, Trait.ROWS),
         )
         for param in params:

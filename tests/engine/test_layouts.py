@@ -2,15 +2,13 @@
 
 import gc
 import random
-import warnings
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import optzero
 from optzero.core.kinds import Pointwise
-from optzero.engine.fused import blocks, inductor, kernels
+from optzero.engine.fused import blocks
 
 SHAPES = [(6, 4), (4,), (3, 4), (), (0, 2), (7,), (5, 4), (1,), (2, 3, 2)]
 POINTWISE = [
@@ -83,50 +81,6 @@ def test_missing_gradients_move_no_state():
         optimizer.step()
         addresses.add(optimizer.state[params[0]]["0.Adam.mean"].data_ptr())
     assert len(addresses) == 1
-
-
-@pytest.fixture
-def traced_only(monkeypatch):
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
-    monkeypatch.setattr(kernels, "compiled", {})
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("preset", ["adamw", "lamb", "prodigy", "muon_hyperball", "dog"])
-def test_tensors_read_in_place_give_the_same(preset, traced_only):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", optzero.CompileWarning)
-        in_place = trained(built({"preset": preset}, buckets=False))
-    assert kernels.compiled
-    torch.testing.assert_close(in_place, trained(built({"preset": preset})), rtol=1e-9, atol=1e-9)
-
-
-@pytest.mark.slow
-def test_in_place_a_step_is_one_launch_for_each_tensor_with_no_copy_and_no_read(monkeypatch):
-    torch.manual_seed(0)
-    ours = [torch.randn(size, 3, requires_grad=True) for size in range(1, 11)]
-    theirs = [param.detach().clone().requires_grad_() for param in ours]
-    groups = [[{"params": own[:5]}, {"params": own[5:], "lr": 0.1}] for own in (ours, theirs)]
-    optimizer, peer = (
-        optzero.build(groups[0], preset="adamw", buckets=False),
-        torch.optim.AdamW(groups[1]),
-    )
-    for mine, other in zip(ours, theirs, strict=True):
-        mine.grad = other.grad = torch.randn_like(mine)
-    optimizer.step(), peer.step(), peer.step()
-    called, launched, run = set(), [], inductor.Kernel.run
-    monkeypatch.setattr(inductor.Kernel, "run", lambda *args: launched.append(run(*args)))
-
-    class Calls(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            called.add(func.overloadpacket.__name__)
-            return func(*args, **(kwargs or {}))
-
-    with Calls():
-        optimizer.step()
-    torch.testing.assert_close(ours, theirs)
-    assert len(launched) == len(ours)
-    assert called <= {"view"}
 
 
 def test_a_long_chain_takes_its_steps_in_calls_that_grow_linearly(monkeypatch):

@@ -211,7 +211,7 @@ def test_rounding_depends_on_the_seed_and_not_on_the_layout(lean, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [*LEAN.values(), LEAN["int8"] | {"buckets": False}], ids=str)
+@pytest.mark.parametrize("options", LEAN.values(), ids=str)
 def test_kernels_round_as_the_eager_path_does(options):
     with warnings.catch_warnings():
         warnings.simplefilter("error", optzero.CompileWarning)

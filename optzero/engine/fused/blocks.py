@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from optzero.core.space import Tensors
+from optzero.engine.devices import uploaded
 from optzero.engine.lists import each_operand, flattened
 from optzero.engine.state import codes, dither
 from optzero.engine.state.params import Param
@@ -144,6 +145,10 @@ class Block:
             self._tiles[compiled] = list(map(self._tile, self._pieces(compiled)))
         return self._tiles[compiled]
 
+    @cached_property
+    def whole_lengths(self) -> Tensor:
+        return uploaded(torch.tensor(self.whole_sizes, device="cpu"), self.device)
+
     def _pieces(self, compiled: bool) -> list[slice]:
         size = sizes_for(self.device).tile
         if compiled:  # Encoding needs a block's largest entry, and so stores what it encodes.
@@ -267,11 +272,7 @@ class Bucket(Block):
 
     @cached_property
     def lengths(self) -> Tensor:
-        return torch.tensor(self.sizes, dtype=torch.int32, device=self.device)
-
-    @cached_property
-    def whole_lengths(self) -> Tensor:
-        return torch.tensor(self.whole_sizes, device=self.device)
+        return uploaded(torch.tensor(self.sizes, dtype=torch.int32, device="cpu"), self.device)
 
     def _pieces(self, compiled: bool) -> list[slice]:
         return [slice(0, self.size)] if self.size else []

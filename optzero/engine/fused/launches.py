@@ -11,6 +11,7 @@ from optzero.core.kinds import Proximal
 from optzero.core.node import Node, Trait
 from optzero.core.space import Tensors
 from optzero.core.state import Measure
+from optzero.engine.devices import uploaded
 from optzero.engine.fused import inductor, kernels
 from optzero.engine.fused.blocks import Block, Bucket, Rows, Scalars, Slots, Tile
 from optzero.engine.fused.passes import POSITION, SHIFT, FusedNode, Pass, Pause
@@ -29,6 +30,7 @@ class Group:
     """The parameters of a fused stage that agree in parameter group, dtype and device.
 
     `numbers` has the step counts of the blocks' parameters, by the index of each node that counts.
+    If it is `tabled`, each block is one parameter, and a GPU's kernel runs them all at once.
     """
 
     def __init__(
@@ -38,9 +40,10 @@ class Group:
         blocks: Sequence[Block],
         numbers: Mapping[int, Numbers],
         compiled: bool,
+        tabled: bool,
     ) -> None:
         self.sites, self.fused, self.blocks, self.numbers = sites, fused, blocks, numbers
-        self.compiled = compiled
+        self.compiled, self.tabled = compiled and not tabled, tabled
         self.first = first = blocks[0].params[0]
         self.members = [index for block in blocks for index in block.members]
         self.narrow = first.state_dtype != first.dtype or first.info.tensor.dtype != first.dtype
@@ -48,7 +51,7 @@ class Group:
         self.rings = [index for index, own in slots if tuple in map(type, own.values())]
         self.uses_lr = [site.node.has(Trait.USES_LR) for site in sites]
         self.nodes: list[Node] = []
-        self.kernels: dict[Hashable, inductor.Kernel | None] = {}
+        self.kernels: dict[Hashable, Any] = {}
         self.constants: Hashable = None
 
     def configure(self, settings: Hyperparameters) -> bool:
@@ -68,7 +71,7 @@ class Coefficients:
     """
 
     def __init__(self, group: Group, rows: Sequence[Sequence[Any]], where: Any) -> None:
-        self._group, self._where = group, where
+        self.group, self._where = group, where
         self.numbers = {
             index: dict(zip(own.names, row, strict=True))
             for (index, own), row in zip(group.numbers.items(), rows, strict=True)
@@ -85,7 +88,7 @@ class Coefficients:
 
     def advance(self, settings: Hyperparameters) -> None:
         """Computes those of the next step."""
-        group = self._group
+        group = self.group
         for numbers in self._counts:
             numbers["step"] += 1
         for index, state in self._states:
@@ -96,13 +99,13 @@ class Coefficients:
 
     def commit(self) -> None:
         """Saves the step counts, and the other numbers that nodes have changed."""
-        for index, numbers in self._group.numbers.items():
+        for index, numbers in self.group.numbers.items():
             numbers.commit(self.numbers[index], self._where)
 
     def arguments(self, kernel: inductor.Kernel) -> Tensor:
         """The numbers as a kernel takes them."""
         if kernel not in self._arguments:
-            self._arguments[kernel] = kernel.arguments(self._group.fields, self.values)
+            self._arguments[kernel] = kernel.arguments(self.group.fields, self.values)
         return self._arguments[kernel]
 
 
@@ -132,12 +135,12 @@ class Launch:
         """The slots that are single numbers, as the last tile has left them."""
         self._streams: dict[str, Tensor] = {}
 
-    def on_rows(self, updates: Tensors) -> "Launch":
+    def on_rows(self, updates: Tensors) -> list["Launch"]:
         """This launch; or if its update is sparse, one for the rows which that has."""
         update = updates[self.block.members[0]]
         if update is None or not update.is_sparse:
-            return self
-        return Launch(self.group, Rows(self.block, update), self.coefficients, {}, self._dither)
+            return [self]
+        return [Launch(self.group, Rows(self.block, update), self.coefficients, {}, self._dither)]
 
     def load(
         self, inputs: Mapping[str, Tensors], loss: Tensor | None, last: bool, weights: bool
@@ -200,13 +203,18 @@ class Launch:
                 k: v.to(block.device, block.dtype, copy=True) for k, v in self._shared.items()
             }
             self.scalars = {**block.scalars(tile), **copies}
+        return self.arranged(slots, self.scalars), streams
+
+    def arranged(self, slots: Slots, scalars: Scalars) -> Slots:
+        """Slots as the nodes get them at this step: with the scalars, and with rings rotated."""
+        if scalars:
             slots = filled = [dict(own) for own in slots]
-            for (index, name), value in self.scalars.items():
+            for (index, name), value in scalars.items():
                 filled[index][name] = value
         for index in self.group.rings:
             oldest = self.coefficients.numbers[index]["step"] - 1
             slots = [*slots[:index], _rotated(slots[index], oldest), *slots[index + 1 :]]
-        return slots, streams
+        return slots
 
     def _pass(self, slots: Slots, streams: dict[str, Tensor], totals: Sequence[Tensor]) -> Pass:
         group, dtype = self.group, self.block.dtype
@@ -237,7 +245,8 @@ class Launch:
         if key not in known:
             example = self._pass(*self._on(self.block.tiles(True)[0]), totals)
             known[key] = kernels.kernel_for(example, pause is None, inductor.build)
-        return known[key]
+        kernel: inductor.Kernel | None = known[key]
+        return kernel
 
 
 class MixedLaunch(Launch):
@@ -278,7 +287,7 @@ class MixedLaunch(Launch):
 
 def _per_entry(bucket: Bucket, values: Sequence[Any], dtype: torch.dtype) -> Tensor:
     each = torch.tensor(values, dtype=dtype, device="cpu")
-    return bucket.per_entry(each.to(bucket.device, non_blocking=True))
+    return bucket.per_entry(uploaded(each, bucket.device))
 
 
 def _rotated(slots: Mapping[str, Any], turns: int) -> dict[str, Any]:

@@ -14,6 +14,8 @@ import numpy as np
 from torch import Tensor
 
 from optzero.engine.fused.blocks import Block, BlockState, Bucket, Scratch, sizes_for
+from optzero.engine.fused.gpu import driver
+from optzero.engine.fused.gpu.table import joined
 from optzero.engine.fused.launches import Coefficients, Group, Launch, MixedLaunch
 from optzero.engine.fused.nodes import FusedNodes, tensor_slots
 from optzero.engine.lists import chunked, grouped
@@ -53,6 +55,7 @@ def make_plan(nodes: FusedNodes, groups: Sequence[Group], active: Sequence[bool]
         for block in group.blocks:
             own = list(islice(remaining, len(block.members)))
             plan.launches += _launches(nodes, group, block, own)
+    plan.launches = joined(plan.launches)
     for bucket in (launch.block for launch in plan.launches):
         if isinstance(bucket, Bucket) and bucket.has_gaps:
             absent = (place for place, present in enumerate(bucket.present) if not present)
@@ -127,8 +130,13 @@ def lay_out(nodes: FusedNodes, weights: Sequence[Tensor]) -> list[Group]:
         declared = enumerate(zip(nodes.sites, nodes.slots[alike[0]], strict=True))
         numbers = {index: runtime.numbers(site, own, slots) for index, (site, slots) in declared}
         counted = {index: own for index, own in numbers.items() if own.names}
-        groups.append(Group(nodes.sites, nodes.fused, blocks, counted, runtime.compiled))
+        tabled = _is_tabled(nodes, alike[0])
+        groups.append(Group(nodes.sites, nodes.fused, blocks, counted, runtime.compiled, tabled))
     return groups
+
+
+def _is_tabled(nodes: FusedNodes, index: int) -> bool:
+    return nodes.runtime.compiled and driver.serves(nodes.params[index].device)
 
 
 def _is_coded(nodes: FusedNodes, index: int) -> bool:
@@ -138,12 +146,14 @@ def _is_coded(nodes: FusedNodes, index: int) -> bool:
 
 def _partition(nodes: FusedNodes, members: Sequence[int]) -> list[list[int]]:
     """The indices of the parameters in each block. Sizes count all shards, so that ranks agree."""
+    if _is_tabled(nodes, members[0]):
+        return [[index] for index in members]
     params, limits = nodes.params, sizes_for(nodes.params[members[0]].device)
     sizes, coded = {i: params[i].whole_size for i in members}, _is_coded(nodes, members[0])
 
     def fits(index: int) -> bool:
         whole_blocks = not (coded and sizes[index] % codes.BLOCK)
-        return nodes.runtime.buckets and sizes[index] <= limits.small and whole_blocks
+        return sizes[index] <= limits.small and whole_blocks
 
     # In this order, tensors that can be concatenated are neighbours.
     small = sorted(filter(fits, members), key=lambda index: params[index].whole_shape[1:])

@@ -11,7 +11,7 @@ from optzero.engine.fused.blocks import Block, Bucket, Scalars
 from optzero.engine.torch_compat import copy_all
 
 
-def _nothing(measure: Measure, block: Block) -> Tensor:
+def nothing(measure: Measure, block: Block) -> Tensor:
     """The partial result of a block that has no elements on this rank."""
     each = (len(block.members),) if measure.tensorwise and isinstance(block, Bucket) else ()
     value = -torch.inf if measure.kind == "max" else 0.0
@@ -26,7 +26,7 @@ def combine(
     `entries` is how many a mean over all parameters is taken of.
     """
     pairs = zip(partials, blocks, strict=True)
-    partials = [own or [_nothing(measure, block)] for own, block in pairs]
+    partials = [own or [nothing(measure, block)] for own, block in pairs]
     largest, mean = measure.kind == "max", measure.kind == "mean"
 
     if measure.tensorwise:
@@ -46,7 +46,7 @@ def combine(
 
 
 def _mean(total: Tensor, block: Block) -> Tensor:
-    return total / (block.whole_lengths if isinstance(block, Bucket) else block.whole_sizes[0])
+    return total / (block.whole_lengths if total.ndim == 2 else block.whole_sizes[0])
 
 
 def fill_in_scalars(blocks: Sequence[Block], shared: Scalars, known: int | None) -> None:

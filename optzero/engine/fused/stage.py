@@ -67,7 +67,7 @@ class FusedStage(Stage):
             coefficients.advance(settings)
         launches = plan.launches
         if self.runtime.sparse:
-            launches = [launch.on_rows(updates) for launch in launches]
+            launches = [own for launch in launches for own in launch.on_rows(updates)]
 
         # A pass for each measure, and for each operand that a node calls.
         totals: list[list[Tensor]] = [[]] * len(launches)

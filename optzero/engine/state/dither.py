@@ -10,6 +10,7 @@ import math
 import torch
 from torch import Tensor
 
+from optzero.engine.devices import uploaded
 from optzero.engine.state.params import Param
 
 # Odd multipliers of Knuth's and of xxHash's, as signed 32-bit integers.
@@ -28,7 +29,7 @@ def noise(count: int, start: Tensor) -> Tensor:
 
 def positions(values: list[int] | int, device: torch.device) -> Tensor:
     """Positions as the 32-bit integers that `noise` takes, which wrap around."""
-    return torch.tensor(values, device="cpu").int().to(device, non_blocking=True)
+    return uploaded(torch.tensor(values, device="cpu").int(), device)
 
 
 class Dither:

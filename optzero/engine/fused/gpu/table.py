@@ -1,0 +1,214 @@
+"""Joins the launches of single parameters into one launch, whose kernel reads them all in place."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optzero.core.space import Tensors
+from optzero.core.state import Measure
+from optzero.engine.distributed.sharding import folded
+from optzero.engine.fused import kernels
+from optzero.engine.fused.blocks import Block, BlockState, Slots
+from optzero.engine.fused.gpu.kernel import Argument, Grid, Kernel, build
+from optzero.engine.fused.launches import Group, Launch
+from optzero.engine.fused.passes import POSITION, SHIFT, Pass, Pause
+from optzero.engine.fused.reductions import nothing
+from optzero.engine.lists import flattened, grouped
+from optzero.engine.state import dither
+from optzero.engine.state.rounding import ROUNDING
+from optzero.engine.torch_compat import copy_all
+
+_dtype, _device = attrgetter("dtype"), attrgetter("device")
+_PLAIN = {Tensor, torch.nn.Parameter}  # A subclass may wrap its values, and have no address.
+
+
+def joined(launches: Sequence[Launch]) -> list[Launch]:
+    """The launches, with those that one kernel can serve made into one.
+
+    They may differ in their parameter group, their float settings and their step counts.
+    """
+    kinds = {group: _kind(group) for group in {own.group for own in launches} if group.tabled}
+    if not kinds:
+        return list(launches)
+    tabled = (own for own in launches if own.group.tabled)
+    tables = grouped(tabled, lambda own: (kinds[own.group], *map(type, own.block.weights)))
+    return [*(own for own in launches if not own.group.tabled), *map(Table, tables)]
+
+
+def _kind(group: Group) -> Hashable:
+    first, state = group.first, group.blocks[0].state
+    slots = *map(tuple, state.slots), *state.scalars, *map(_dtype, state.tensors())
+    dtypes = first.dtype, first.info.tensor.dtype, first.owner.dtype
+    return group.constants, slots, dtypes, first.device, first.sharding, not state.noise_starts
+
+
+class _Loaded(NamedTuple):
+    inputs: Mapping[str, Any]
+    loss: Tensor | None
+    last: bool
+    weights: bool
+
+
+class Table(Launch):
+    """One launch in place of `launches`, which have a parameter each. They run if no kernel can."""
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        # Outputs lie one after another, so those that would misalign the next ones come last.
+        self._launches = sorted(launches, key=lambda own: own.block.whole_sizes[0] % 4 != 0)
+        self._blocks = blocks = [launch.block for launch in self._launches]
+        scalars = {
+            (node, f"{name} {place}"): slot
+            for place, own in enumerate(blocks)
+            for (node, name), slot in own.state.scalars.items()
+        }
+        block = Block(
+            [own.members[0] for own in blocks],
+            [own.params[0] for own in blocks],
+            BlockState([], scalars, None, blocks[0].state.noise_starts),
+            [weights for own in blocks for weights in own.weights],
+        )
+        first = self._launches[0]
+        super().__init__(first.group, block, first.coefficients, first._shared, first._dither)
+        self._grid = Grid(block.sizes, block.device)
+        places: dict[Any, int] = {}
+        self._places = [places.setdefault(own.coefficients, len(places)) for own in self._launches]
+        self._coefficients = list(places)
+        self._state: list[Argument] = []
+        self._loaded: _Loaded | None = None
+        self.scalars = {
+            key: torch.empty_like(own, dtype=block.dtype, device=block.device)
+            for key, own in self._shared.items()
+        }
+
+    def on_rows(self, updates: Tensors) -> list[Launch]:
+        each = [(launch, *launch.on_rows(updates)) for launch in self._launches]
+        sparse = [rows for launch, rows in each if rows is not launch]
+        dense = [launch for launch, rows in each if rows is launch]
+        return [*joined(dense), *sparse] if sparse else [self]
+
+    def load(
+        self, inputs: Mapping[str, Tensors], loss: Tensor | None, last: bool, weights: bool
+    ) -> None:
+        self._loaded = _Loaded(inputs, loss, last, weights)
+
+    def run(self, totals: Sequence[Tensor], pause: Pause | None) -> list[Any]:
+        block, loaded, self._loaded = self.block, self._loaded, None
+        assert loaded is not None
+        streams = self._gathered(loaded) if block.size and not callable(pause) else None
+        kernel = streams and self._kernel_on(streams, totals, loaded.last)
+        if not (streams and kernel):
+            return self._one_by_one(loaded, totals, pause)
+
+        count, out = len(block.members), []
+        if "out" in streams:
+            out = [torch.empty(block.size, dtype=block.dtype, device=block.device)]
+            streams["out"] = out[0].split_with_sizes(block.sizes)
+        for key, own in self.scalars.items():
+            own.copy_(self._shared[key])
+        if self.group.rings or not self._state:
+            slots = (flattened(self._slots(launch)) for launch in self._launches)
+            self._state = list(zip(*slots, strict=True))
+        each = (own.T.contiguous() if own.ndim == 2 else own.contiguous() for own in totals)
+        arguments = [*self._state, *streams.values(), *(own.expand(count, -1) for own in each)]
+        numbers = [kernel.numbers(own.group.fields, own.values) for own in self._coefficients]
+        results = kernel.run(self._grid, np.array(numbers)[self._places], arguments)
+
+        if isinstance(pause, Measure):
+            return [self._grid.measured(results, pause.kind == "max", pause.tensorwise)]
+        if pause is None and block.weights:
+            pairs = zip(block.weights, streams["param"], strict=True)
+            if copies := [(weights, own) for weights, own in pairs if own is not weights]:
+                copy_all(*zip(*copies, strict=True))
+        return results or out
+
+    def _gathered(self, loaded: _Loaded) -> dict[str, Argument] | None:
+        """The streams of a pass, or None if a kernel cannot reach them all.
+
+        A tensor that is not contiguous is copied.
+        """
+        block, count, streams = self.block, len(self._blocks), {}
+        named = {name: [own[i] for i in block.members] for name, own in loaded.inputs.items()}
+        if loaded.weights:
+            named["param"] = block.weights
+        for name, parts in named.items():
+            # Any other address would be read as if it were right, or crash the device.
+            plain = _PLAIN.issuperset(map(type, parts)) and set(map(_device, parts)) == {
+                block.device
+            }
+            if not (plain and list(map(Tensor.numel, parts)) == block.sizes):
+                return None
+            if len(set(map(_dtype, parts))) > 1:
+                parts = [part.to(block.dtype) for part in parts]
+            streams[name] = list(map(Tensor.contiguous, parts))
+        if loaded.weights and self._blocks[0].state.rounding is not None:
+            streams[ROUNDING] = [own.state.rounding for own in self._blocks]
+        if loaded.last and not loaded.weights:
+            streams["out"] = [torch.empty(0, dtype=block.dtype, device=block.device)]
+        if loaded.loss is not None:
+            streams["loss"] = loaded.loss.to(block.device, block.dtype).expand(count)
+        if loaded.last and self._dither:
+            streams[SHIFT] = self._dither.shift(block.device).expand(count)
+            streams[POSITION] = self._noise_starts
+        return streams
+
+    def _kernel_on(
+        self, streams: Mapping[str, Argument], totals: Sequence[Tensor], last: bool
+    ) -> Kernel | None:
+        group, dtypes = self.group, (own[0].dtype for own in streams.values())
+        key = (last, len(totals), *dtypes)
+        if key not in group.kernels:
+            example = {
+                n: own[0] if isinstance(own, Tensor) else own[0].view(-1)
+                for n, own in streams.items()
+            }
+            slots = self._slots(self._launches[0])
+            whole = [own[:, 0] if own.ndim == 2 else own for own in totals]
+            run = Pass(
+                group.fused,
+                group.nodes,
+                self.coefficients.values,
+                slots,
+                example,
+                whole,
+                self.block.dtype,
+                True,
+            )
+            group.kernels[key] = kernels.kernel_for(run, last, build)
+        kernel: Kernel | None = group.kernels[key]
+        return kernel
+
+    def _slots(self, launch: Launch) -> Slots:
+        """The slots of one parameter for this step."""
+        state = launch.block.state
+        own = {key: values[0] for key, values in state.scalars.items()}
+        return launch.arranged(state.slots, own | self.scalars)
+
+    def _one_by_one(
+        self, loaded: _Loaded, totals: Sequence[Tensor], pause: Pause | None
+    ) -> list[Any]:
+        """What `run` gives, from each parameter's own eager launch."""
+        results = []
+        for place, launch in enumerate(self._launches):
+            launch.load(*loaded)
+            results.append(
+                launch.run([own[:, place] if own.ndim == 2 else own for own in totals], pause)
+            )
+            for key, value in launch.scalars.items():
+                self.scalars[key].copy_(value)
+        if isinstance(pause, Measure) and pause.tensorwise:
+            pairs = zip(results, self._blocks, strict=True)
+            each = [
+                folded(own or [nothing(pause, block)], pause.kind == "max") for own, block in pairs
+            ]
+            return [torch.stack(each, 1)]
+        return [piece for own in results for piece in own]
+
+    @cached_property
+    def _noise_starts(self) -> Tensor:
+        starts = [start for own in self._blocks for start in own.state.noise_starts or ()]
+        return dither.positions(starts, self.block.device)
