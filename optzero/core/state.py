@@ -197,6 +197,8 @@ class ContainerState(State):
     __slots__ = ()
     finite: Callable[[Tensors], bool]
     """Whether some tensors, one for each parameter, are finite on all ranks."""
+    total_norm: Callable[[Tensors], float]
+    """Their norm, on which all ranks agree. Like `finite`, it waits for an accelerator."""
     report: Report
     """Says why the step went no further."""
     restart: Callable[[Sequence[bool]], None]

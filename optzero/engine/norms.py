@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from optzero.engine.fused.blocks import sizes_for
 from optzero.engine.lists import grouped
 from optzero.engine.state.floats import has_float64
 from optzero.engine.state.params import Param
 from optzero.engine.torch_compat import norm_all
+
+_CPU_PIECE, _ACCELERATOR_PIECE = 2**17, 2**24  # The most entries that are summed at once.
 
 
 def squared_norms(tensors: Sequence[Tensor]) -> list[float]:
@@ -29,7 +30,7 @@ def _squared_norms(tensors: Sequence[Tensor], least: torch.dtype) -> list[float]
     squares = [0.0] * len(tensors)
     for members in grouped(range(len(tensors)), lambda i: (tensors[i].device, tensors[i].dtype)):
         first = tensors[members[0]]
-        tile, owners, pieces = sizes_for(first.device).tile, [], []
+        tile, owners, pieces = _CPU_PIECE if first.is_cpu else _ACCELERATOR_PIECE, [], []
         for index in members:
             tensor = tensors[index].values() if tensors[index].is_sparse else tensors[index]
             # A CPU loses digits in a long sum, and copies a narrow tensor to widen it.

@@ -74,6 +74,7 @@ from optzero.nodes.constraints.sparsity import GroupProx as GroupProx
 from optzero.nodes.constraints.sparsity import L1Prox as L1Prox
 from optzero.nodes.control.gates import GradientAccumulation as GradientAccumulation
 from optzero.nodes.control.gates import SkipNonFinite as SkipNonFinite
+from optzero.nodes.control.gates import SkipSpikes as SkipSpikes
 from optzero.nodes.control.routing import Alternate as Alternate
 from optzero.nodes.control.routing import Split as Split
 from optzero.nodes.control.routing import Switch as Switch

@@ -61,13 +61,32 @@ def with_a_nan_in_one_shard():
     return optimizer.monitor().faults.first.message
 
 
+def with_a_spike_on_one_rank(how):
+    """The steps that this rank skips. Under DDP, the spike comes after the ranks have averaged."""
+    model, inner = wrapped(how)
+    optimizer, skipped = optzero.build(model, chain=["SkipSpikes", "Adam"], lr=1e-3), []
+    for step in range(1, 23):
+        backward(model, optimizer, step)
+        if step == 20 and dist.get_rank():
+            grad = inner[2].weight.grad
+            (grad if how == "ddp" else grad.to_local()).fill_(1e3)
+        optimizer.step()
+        skipped += [step] * bool(optimizer.stops)
+    return skipped
+
+
 def cases(folder):
-    return {"nan": with_a_nan_in_one_shard} | {
-        (how, name, every): partial(measured, how, config, every)
-        for how in ("ddp", "fsdp")
-        for name, config in CONFIGS.items()
-        for every in (None, 2)
-    }
+    found = {("spike", how): partial(with_a_spike_on_one_rank, how) for how in ("ddp", "fsdp")}
+    return (
+        found
+        | {"nan": with_a_nan_in_one_shard}
+        | {
+            (how, name, every): partial(measured, how, config, every)
+            for how in ("ddp", "fsdp")
+            for name, config in CONFIGS.items()
+            for every in (None, 2)
+        }
+    )
 
 
 @pytest.fixture(scope="module")
@@ -93,3 +112,8 @@ def test_all_ranks_log_the_same_of_their_nodes(ranks):
 
 def test_the_rank_that_holds_a_bad_entry_names_it(ranks):
     assert "at step 2 from the gradient, in 2.weight. This is a bad gradient" in ranks["nan"][1]
+
+
+@pytest.mark.parametrize("how", ["ddp", "fsdp"])
+def test_all_ranks_skip_a_spike_that_one_has(ranks, how):
+    assert ranks["spike", how] == [[20], [20]]

@@ -1,5 +1,6 @@
 """The stage for a node that decides which child chains run."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +15,8 @@ from optzero.core.node import Chain, Child, Trait, label, map_children
 from optzero.core.space import Tensors
 from optzero.core.state import ContainerState
 from optzero.engine.distributed.sharding import over_ranks
-from optzero.engine.lists import added, grouped
+from optzero.engine.lists import added
+from optzero.engine.norms import over_shards, squared_norms
 from optzero.engine.stages.stage import NodeStage, Runtime, Stage
 from optzero.engine.stages.subsets import Subset
 from optzero.engine.state.codes import SCALE
@@ -57,6 +59,7 @@ class ContainerStage(NodeStage):
         store = self.runtime.store
         node: Any = self.runtime.hyperparameters.node(self.site, self._shared.groups)
         values = {**self._numbers.next(), **self._branch_fields, "finite": self._finite}
+        values["total_norm"] = self._total_norm
         values["report"] = partial(self.runtime.run_info.report, label(node))
         for name in self._lists:
             values[name] = [store.get(param, self.site.key(name)) for param in self.params]
@@ -128,12 +131,17 @@ class ContainerStage(NodeStage):
         ]
         return float(over_ranks(products)) if products else 0.0
 
+    def _total_norm(self, tensors: Tensors) -> float:
+        """The norm of a list of tensors, over all shards. Ranks with copies take their mean."""
+        present = {p: t for p, t in zip(self.params, tensors, strict=True) if t is not None}
+        total = sum(over_shards(list(present), squared_norms(list(present.values()))))
+        if not all(param.sharding for param in present):
+            replicas, own = (
+                self.runtime.replicas,
+                torch.tensor(total, dtype=torch.float64, device="cpu"),
+            )
+            total = replicas.sum_(own).item() / replicas.size
+        return math.sqrt(total)
+
     def _finite(self, tensors: Tensors) -> bool:
-        finite = True
-        pairs = [(p, t) for p, t in zip(self.params, tensors, strict=True) if t is not None]
-        for alike in grouped(pairs, lambda pair: (pair[0].device, pair[0].sharding)):
-            faults: Tensor = torch.stack([~tensor.isfinite().all() for _, tensor in alike]).sum()
-            sharding = alike[0][0].sharding
-            faults = sharding.reduce(faults) if sharding else self.runtime.replicas.sum_(faults)
-            finite &= not faults
-        return finite
+        return math.isfinite(self._total_norm(tensors))

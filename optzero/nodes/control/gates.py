@@ -1,5 +1,6 @@
 """Nodes that decide whether the rest of the chain runs at this step."""
 
+import math
 from typing import Annotated
 
 import torch
@@ -15,6 +16,7 @@ from optzero.authoring import (
     Stop,
     Trait,
     full,
+    number,
     register,
     zeros,
 )
@@ -78,3 +80,60 @@ class SkipNonFinite(Container):
             return flow
         state.report(Stop.NON_FINITE_GRADIENT)
         return flow.stopped()
+
+
+@register
+class SkipSpikes(SkipNonFinite):
+    """Refuses a step whose input's norm is far above those of the last steps, or is not finite.
+
+    It keeps a moving mean and variance of the norm's logarithm, and skips a step that is more than
+    `sigmas` deviations and `min_ratio` times above that mean, much as OLMo-core's `SkipStepAdamW`
+    does. No parameter moves and no later node advances. The first `window / 2` steps all pass.
+
+    A skipped step counts in both averages as if it were two thirds of the way to the limit. So one
+    spike does not hide the next, and a level that lasts is accepted after some ten steps. As with
+    `SkipNonFinite`, skips are announced, and the host waits for an accelerator once a step.
+
+    - OLMo-core: <https://github.com/allenai/OLMo-core>
+    """
+
+    sigmas: Annotated[float, SearchRange(3, 10)] = Field(
+        5, gt=0, description="How many standard deviations above the mean a spike is."
+    )
+    min_ratio: Annotated[float, SearchRange(1.5, 10, log=True)] = Field(
+        2, gt=1, description="No norm is a spike unless it is this many times the usual one."
+    )
+    window: Annotated[int, SearchRange(16, 256, log=True)] = Field(
+        32, ge=2, description="About how many steps the averages span."
+    )
+    shorthand = "sigmas"
+    slots = {"mean": number(0.0), "variance": number(0.0), "seen": number(0)}
+    exempt = {
+        **SkipNonFinite.exempt,
+        **dict.fromkeys(("sigmas", "min_ratio", "window"), "It acts only on spikes."),
+    }
+    example = {"lr": 0.01, "chain": ["SkipSpikes", "Adam"]}
+
+    def run(self, flow: Flow, state: ContainerState) -> Flow:
+        norm = state.total_norm(flow.updates)
+        if not math.isfinite(norm):
+            state.report(Stop.NON_FINITE_GRADIENT)
+            return flow.stopped()
+        if norm == 0:  # It has no logarithm, and says nothing of the usual size.
+            return flow
+        excess = math.log(norm) - state.mean
+        limit = max(self.sigmas * math.sqrt(state.variance), math.log(self.min_ratio))
+        if state.seen < self.window / 2 or excess <= limit:
+            self._observe(excess, state)
+            return flow
+        state.report(
+            Stop.SPIKE, f"its norm was {norm:.3g}, and {math.exp(state.mean):.3g} is usual"
+        )
+        self._observe(limit * 2 / 3, state)
+        return flow.stopped()
+
+    def _observe(self, excess: float, state: ContainerState) -> None:
+        state.seen += 1
+        weight = 1 / min(state.seen, self.window)
+        state.mean += weight * excess
+        state.variance = (1 - weight) * (state.variance + weight * excess**2)
