@@ -110,7 +110,7 @@ def test_every_public_name_is_documented():
 
     assert missing(optzero.__all__, "architecture.md", "writing-a-node.md") == []
     assert missing(authoring.__all__, "writing-a-node.md") == []
-    traits = [name for name in authoring.Trait.__members__ if name[0] != "_" and name != "NONE"]
+    traits = [name for name, own in authoring.Trait.__members__.items() if own and name[0] != "_"]
     assert missing(traits, "writing-a-node.md") == []
 
 

@@ -2,10 +2,10 @@
 
 import argparse
 import sys
-import warnings
 
 from optzero.cli import configs
-from optzero.core.errors import ChainWarning, ConfigError
+from optzero.core.errors import ConfigError
+from optzero.optimizer.modular import resolve_config
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,15 +20,12 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _check(config: str, key: str | None, strict: bool) -> bool:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ChainWarning)
-        try:
-            configs.load(config, key)
-        except ConfigError as error:
-            print(error, file=sys.stderr)
-            print(f"{config}: {_counted(len(error.faults), 'fault')}", flush=True)
-            return False
-    doubts = [each.message for each in caught if issubclass(each.category, ChainWarning)]
+    try:
+        doubts = resolve_config(configs.source(config), key).warnings
+    except ConfigError as error:
+        print(error, file=sys.stderr)
+        print(f"{config}: {_counted(len(error.faults), 'fault')}", flush=True)
+        return False
     for doubt in doubts:
         print(f"warning: {doubt}", file=sys.stderr)
     print(f"{config}: {_counted(len(doubts), 'warning') if doubts else 'ok'}", flush=True)

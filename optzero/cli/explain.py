@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from optzero.cli import configs
+from optzero.config.load import overrides
 from optzero.config.load.presets import CONFIGS
 from optzero.config.load.reader import read_file
 from optzero.core.errors import ConfigError
@@ -26,7 +27,10 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    spec = configs.load(options.config, options.key, options.overrides)
+    changes = overrides.parse(options.overrides)
+    for name in changes.keys() & {"key", "source"}:  # The arguments of `Spec.load` itself.
+        raise ConfigError(f"{name}: a config has no such key. Did you mean --key?")
+    spec = Spec.load(configs.source(options.config), key=options.key, **changes)
     if options.shapes:
         print(spec([nn.Parameter(torch.empty(shape)) for shape in options.shapes]).explain())
     else:

@@ -57,7 +57,7 @@ class RecordRun(Callback):
         record.history = self._history = self._history if trainer.global_step else []
         record.train_seconds = self._history[-1]["seconds"] if self._history else 0.0
         leads = trainer.is_global_zero
-        self._held = hosted.claim(folder, record, resuming) if leads else ExitStack()
+        self._held = hosted.reserve_folder(folder, record, resuming) if leads else ExitStack()
         watched = self.metric if self.stop_early else None
         self._recorder = Recorder(record, folder, writes=leads, stop_early=watched)
         self._recorder.optimizer = optimizer

@@ -42,6 +42,11 @@ from optzero.optimizer.step import take_step
 Source = Union[str, os.PathLike[str], Mapping[Any, Any], Sequence[Any], "Spec", None]
 
 
+def resolve_config(source: object, key: str | None = None, /, **overrides: Any) -> Resolved:
+    """What `Spec.load` makes of a config. Its warnings are in the result, and are not issued."""
+    return resolve(translated(sources.load(source, key, overrides)))
+
+
 class Spec:
     """A validated config as plain data. Call it with parameters to get an optimizer.
 
@@ -83,7 +88,7 @@ class Spec:
         """
         if isinstance(source, Spec):
             return source._with(overrides)
-        return cls.__new__(cls)._adopt(resolve(translated(sources.load(source, key, overrides))))
+        return cls.__new__(cls)._adopt(resolve_config(source, key, **overrides))
 
     def __call__(
         self,

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from optzero.config.load.reader import read_file
 from optzero.core.errors import ConfigError
 from optzero.lab.training.assembly import is_chain, with_target
 from optzero.lab.training.settings import Settings
-from optzero.optimizer.modular import Spec
+from optzero.optimizer.modular import resolve_config
 
 CONFIGS = FOLDER.parent
 GROUPS = ("optimizer", "task", "sweep")
@@ -85,9 +84,7 @@ def _read_mapping(path: Path) -> dict[str, Any]:
 def _read_optimizer(path: Path) -> dict[str, Any]:
     data = read_file(path).data
     if not isinstance(data, dict) or (is_chain(data) and "${" not in str(data)):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They are given when the run itself is checked.
-            Spec.load(path)  # Faults found now come with their lines.
+        resolve_config(path)  # Faults found now come with their lines.
     if not isinstance(data, dict):
         data = {"chain": data}
     data = {key: value for key, value in data.items() if key != "_partial_"}

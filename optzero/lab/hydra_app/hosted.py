@@ -74,7 +74,7 @@ def description(
     }
 
 
-def claim(folder: Path, record: Record, resuming: bool = False) -> ExitStack:
+def reserve_folder(folder: Path, record: Record, resuming: bool = False) -> ExitStack:
     """Locks the folder until the result is closed. Another run's record is never overwritten."""
     with ExitStack() as held:
         held.enter_context(locked(folder))

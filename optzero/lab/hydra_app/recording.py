@@ -84,7 +84,7 @@ class RecordedJob:
         record = Record(metric=metric or UNNAMED, maximize=higher, **known)
         folder, leads = hosted.job_folder(self.hydra), _is_alone() or dist.get_rank() == 0
         if leads:
-            self._held.enter_context(hosted.claim(folder, record))
+            self._held.enter_context(hosted.reserve_folder(folder, record))
         return Recorder(record, folder, writes=leads)
 
     def _describe(self, recorder: Recorder) -> None:

@@ -1,6 +1,5 @@
 """Writes the Optuna search space of a chain, from the ranges that its nodes' fields carry."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from optzero.core.node import Node, label, walk
 from optzero.lab.hydra_app.grid import bare_key
 from optzero.lab.training.assembly import is_chain
 from optzero.lab.training.settings import Settings
-from optzero.optimizer.modular import Spec
+from optzero.optimizer.modular import resolve_config
 
 LR_SPAN = 30
 """`lr` is searched from this many times below the config's own to as many above."""
@@ -56,9 +55,8 @@ class Dimension:
             end = round(end) if self.whole else float(f"{end:.6g}")
             changed = OmegaConf.create(config)
             OmegaConf.update(changed, self.key, end, force_add=True)
-            with warnings.catch_warnings(), suppress(ConfigError):
-                warnings.simplefilter("ignore")
-                Spec.load(changed)
+            with suppress(ConfigError):
+                resolve_config(changed)
                 return end
             end = (end + self.value) / 2
         return float(self.value)
@@ -103,7 +101,7 @@ def _settles(axis: list[str]) -> bool:
 
 def dimensions(config: dict[str, Any]) -> Iterator[Dimension]:
     """`lr`, and each field of the chain that has a search range."""
-    blueprint = Spec.load(config)._blueprint
+    blueprint = resolve_config(config).blueprint
     lr = blueprint.lr
     if lr > 0:
         yield Dimension("lr", "lr", SearchRange(lr / LR_SPAN, lr * LR_SPAN, log=True), value=lr)

@@ -18,10 +18,11 @@ from optzero.core.errors import ConfigError
 from optzero.lab.hydra_app.grid import override_labels
 from optzero.lab.training import assembly
 from optzero.lab.training.console import outcome, progress_bar, say
+from optzero.lab.training.files import replacing
 from optzero.lab.training.lock import locked
 from optzero.lab.training.loop import Loop
 from optzero.lab.training.ranks import Ranks
-from optzero.lab.training.record import CHECKPOINT, Record, earlier_record, replacing
+from optzero.lab.training.record import CHECKPOINT, Record, earlier_record
 from optzero.lab.training.settings import Settings
 
 

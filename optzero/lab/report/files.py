@@ -7,8 +7,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from optzero.core.errors import ConfigError
 from optzero.lab.training.console import say
+from optzero.lab.training.files import replacing
 from optzero.lab.training.migrations import is_from_an_old_report
-from optzero.lab.training.record import replacing
 
 _LIST = ".optzero-report.json"
 """The name and the SHA-256 of each file that the last report wrote to the folder."""

@@ -1,7 +1,6 @@
 """The figure of the leading optimizers' schedules."""
 
 import math
-import warnings
 from collections import defaultdict
 from contextlib import suppress
 
@@ -9,11 +8,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from optzero.core.errors import ChainWarning, ConfigError
+from optzero.core.errors import ConfigError
 from optzero.lab.report.figures import COLOURS, WIDTH, curve_label, featured, legend
 from optzero.lab.report.ranking import Entry, Ranking
 from optzero.model.groups import settings_of
-from optzero.optimizer.modular import Spec
+from optzero.optimizer.modular import resolve_config
 from optzero.optimizer.trajectories import Trajectory, trajectories
 
 
@@ -21,9 +20,8 @@ def trajectories_of(entry: Entry) -> list[Trajectory]:
     """The values of the config's top-level schedules. Empty if it needs a missing plugin."""
     record = (entry.finished or entry.runs)[0].record
     if record.optimizer.get("schedules"):
-        with suppress(ConfigError), warnings.catch_warnings():
-            warnings.simplefilter("ignore", ChainWarning)  # The run has given them.
-            blueprint = Spec.load(record.optimizer)._blueprint
+        with suppress(ConfigError):
+            blueprint = resolve_config(record.optimizer).blueprint
             total = blueprint.total_steps
             if not isinstance(total, int):
                 total = record.identity.get("steps") or record.step or None

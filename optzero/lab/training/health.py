@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from optzero.lab.training.record import replacing
+from optzero.lab.training.files import replacing
 from optzero.optimizer.modular import Modular
 from optzero.optimizer.monitor import Reading
 from optzero.optimizer.monitor.places import Place

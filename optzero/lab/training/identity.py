@@ -14,7 +14,7 @@ UNSET = "unset"
 def app_identity(
     folder: Path, subdir: str | None, labels: Mapping[str, str], optimizer: dict[str, Any]
 ) -> dict[str, Any]:
-    """That of a job of a user's Hydra app, with the config that Hydra saved in `folder / subdir`.
+    """The identity of a job of a user's app, from the config that Hydra saved in `subdir`.
 
     Interpolations stay unresolved, since many give each job a name or a path of its own. If Hydra
     saved no config, only the jobs of one sweep are known to share theirs.

@@ -2,19 +2,20 @@
 
 import math
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, model_validator
 
-from optzero.core.errors import ConfigError
-from optzero.lab.training.record import UNNAMED, Record, Status, replacing
+from optzero.lab.training.files import Stored
+from optzero.lab.training.migrations import upgraded_trial
+from optzero.lab.training.record import UNNAMED, Record, Status
 from optzero.lab.training.stopping import Limits
 
 TRIAL = "trial.json"
 TUNING = "tuning.json"
 
 FORMAT = 2
-"""That of the searches that are begun now. In format 1, each contestant has a rate of its own."""
+"""The format of new searches. In format 1, each contestant has a rate of its own."""
 
 OWN = "app's own"
 """What the app's own optimizer is called. As the app has it, it is always trial 0."""
@@ -23,7 +24,7 @@ Stage = Literal["own", "bracket", "probe", "refine", "final", "full"]
 """`bracket` varies the method and the rate, and `refine` the rest. `probe` hardly trains, to show
 which way the score is better. `final` is on a fresh seed, and `full` without the proxy."""
 
-M = TypeVar("M", bound=BaseModel)
+_OURS = "a file of optzero's tuner"
 
 
 class Facts(BaseModel):
@@ -40,7 +41,7 @@ class Facts(BaseModel):
     embeddings: bool = False
 
 
-class Trial(BaseModel):
+class Trial(Stored):
     """One run of a search: what to run, and how it went."""
 
     number: int = 0
@@ -51,7 +52,7 @@ class Trial(BaseModel):
     optimizer: dict[str, Any] = {}
     """The config, as the app gets it."""
     overrides: list[str] = []
-    """Those that put `optimizer` into the app's config."""
+    """The overrides that put `optimizer` into the app's config."""
     seed: int = 0
     repeats: int | None = None
     """The number of the trial that this one repeats, on a fresh seed or at full size."""
@@ -62,19 +63,16 @@ class Trial(BaseModel):
     reason: str = ""
     score: float | None = None
     seconds: float = 0
-    """Those of the app's main function."""
+    """The time that the app's main function took."""
     cost: float | None = None
     """The seconds from its launch to its end."""
     facts: Facts = Facts()
     record: Record | None = None
 
-    model_config = ConfigDict(ser_json_inf_nan="constants")
-
     @model_validator(mode="before")
     @classmethod
-    def _from_format_1(cls, data: Any) -> Any:
-        has_two = isinstance(data, dict) and data.get("applied")
-        return data | {"optimizer": data["applied"]} if has_two else data
+    def _upgraded(cls, data: Any) -> Any:
+        return upgraded_trial(data)
 
     @property
     def is_own(self) -> bool:
@@ -88,7 +86,7 @@ class Trial(BaseModel):
 
     @property
     def name(self) -> str:
-        """As in `soap, lr 0.01, cautious`."""
+        """The trial in a few words, as in `soap, lr 0.01, cautious`."""
         if self.is_own:
             return OWN
         rate = [f"lr {self.settings['lr']:.4g}"] if "lr" in self.settings else []
@@ -116,15 +114,15 @@ class Trial(BaseModel):
         return max(later) - first > first - min(later)
 
     def save(self, folder: Path) -> None:
-        _save(self, folder / TRIAL)
+        self.write(folder / TRIAL)
         self.limits.save(folder)
 
     @classmethod
     def load(cls, folder: Path) -> "Trial":
-        return _load(cls, folder / TRIAL)
+        return cls.read(folder / TRIAL, _OURS)
 
 
-class Tuning(BaseModel):
+class Tuning(Stored):
     """One search. Its trials are in the numbered folders beside its file."""
 
     format: int = 1
@@ -150,8 +148,6 @@ class Tuning(BaseModel):
     done: bool = False
     caveats: list[str] = []
 
-    model_config = ConfigDict(ser_json_inf_nan="constants")
-
     def badness(self, trial: Trial) -> float:
         """The score with the sign that makes less better, or infinity if there is none."""
         if trial.score is None:
@@ -163,29 +159,13 @@ class Tuning(BaseModel):
         return sum(trial.cost or 0 for trial in trials) if self.spent is None else self.spent
 
     def save(self, folder: Path) -> None:
-        _save(self, folder / TUNING)
+        self.write(folder / TUNING)
 
     @classmethod
     def load(cls, folder: Path) -> "Tuning":
-        return _load(cls, folder / TUNING)
+        return cls.read(folder / TUNING, _OURS)
 
 
 def trials_in(folder: Path) -> list[Trial]:
     paths = (path for path in folder.glob(f"*/{TRIAL}") if path.parent.name.isdigit())
     return sorted((Trial.load(path.parent) for path in paths), key=lambda trial: trial.number)
-
-
-def _save(model: BaseModel, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        file.write(model.model_dump_json(indent=1).encode())
-
-
-def _load(kind: type[M], path: Path) -> M:
-    try:
-        return kind.model_validate_json(path.read_bytes())
-    except ValidationError as error:
-        raise ConfigError(
-            f"{path} is not a file of optzero's tuner ({error.errors()[0]['msg']}). "
-            "Move it, or use another folder."
-        ) from error

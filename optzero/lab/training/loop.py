@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from optzero.core.curve import curve
 from optzero.core.errors import ConfigError
 from optzero.lab.training.assembly import is_chain, measure
+from optzero.lab.training.files import replacing
 from optzero.lab.training.ranks import Ranks
-from optzero.lab.training.record import CHECKPOINT, Record, Status, replacing
+from optzero.lab.training.record import CHECKPOINT, Record, Status
 from optzero.lab.training.recorder import Recorder
 from optzero.lab.training.seeding import seed_globals
 from optzero.lab.training.settings import Settings

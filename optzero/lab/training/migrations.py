@@ -1,4 +1,4 @@
-"""All that knows the files which earlier releases left in the folder of a run or a sweep."""
+"""All that knows the files which earlier releases left of a run, a sweep or a search."""
 
 import math
 import re
@@ -33,6 +33,12 @@ def upgrade_plan(plan: dict[str, Any]) -> None:
     for record in plan["runs"]:
         _add_settings(record["identity"])
     _add_settings(plan["search"].get("settings", {}))
+
+
+def upgraded_trial(trial: Any) -> Any:
+    """The contents of a `trial.json`, which once had the app's config under `applied`."""
+    has_two = isinstance(trial, dict) and trial.get("applied")
+    return trial | {"optimizer": trial["applied"]} if has_two else trial
 
 
 def is_from_an_old_report(path: Path) -> bool:

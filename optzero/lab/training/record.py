@@ -1,15 +1,11 @@
-"""What a run leaves in its folder, written so that a kill never damages it."""
+"""What a run leaves in its folder: its record, and the plan of the command that made it."""
 
-import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Literal
-
-from pydantic import BaseModel, ConfigDict, ValidationError
+from typing import Any, Literal
 
 from optzero.core.errors import ConfigError, suggest, warn
+from optzero.lab.training.files import Stored
 from optzero.lab.training.identity import as_json, differences
 from optzero.lab.training.migrations import upgrade_plan, upgrade_record
 
@@ -30,7 +26,7 @@ Status = Literal["finished", "unfinished", "stopped", "diverged", "failed"]
 _MAXIMIZED = {"accuracy": True, "acc": True, "loss": False, "error": False, "distance": False}
 
 
-class Record(BaseModel):
+class Record(Stored):
     """The contents of `metrics.json`."""
 
     status: Status = "unfinished"
@@ -55,8 +51,6 @@ class Record(BaseModel):
     """The run's whole config. Runs are seeds of one setting if theirs differ only in `seed`."""
     machine: str = ""
 
-    model_config = ConfigDict(ser_json_inf_nan="constants")
-
     @property
     def score(self) -> float | None:
         return self.history[-1][self.metric] if self.status == "finished" else None
@@ -66,18 +60,11 @@ class Record(BaseModel):
         if path.name == METRICS and path.exists() and self.found_in(folder) is None:
             warn(f"{path} is not a record of optzero's, so the record goes to {SPARE_METRICS}.")
             path = folder / SPARE_METRICS
-        save_json(self, path)
+        self.write(path)
 
     @classmethod
     def load(cls, folder: Path) -> "Record":
-        path = _record_file(folder)
-        try:
-            data = cls.model_validate_json(path.read_bytes()).model_dump()
-        except ValidationError as error:
-            raise ConfigError(
-                f"{path} is not a record of `optzero run` ({error.errors()[0]['msg']}). "
-                "Move it, or use another folder."
-            ) from error
+        data = cls.read(_record_file(folder), "a record of `optzero run`").model_dump()
         upgrade_record(data, folder)
         return cls(**data)
 
@@ -95,7 +82,7 @@ def _record_file(folder: Path) -> Path:
     return spare if spare.exists() else folder / METRICS
 
 
-class Plan(BaseModel):
+class Plan(Stored):
     """The contents of `plan.json`: how to repeat a command, and the runs that it should make."""
 
     arguments: list[str]
@@ -107,16 +94,14 @@ class Plan(BaseModel):
     search: dict[str, Any] = {}
     """What a search must share with this one to continue it."""
 
-    model_config = ConfigDict(ser_json_inf_nan="constants")
-
     def save(self, folder: Path) -> None:
-        save_json(self, folder / PLAN)
+        self.write(folder / PLAN)
 
     @classmethod
     def load(cls, folder: Path) -> "Plan":
         try:
-            data = cls.model_validate_json((folder / PLAN).read_bytes()).model_dump()
-        except (OSError, ValidationError) as error:
+            data = cls.read(folder / PLAN).model_dump()
+        except (OSError, ConfigError) as error:
             raise ConfigError(
                 f"{folder} has no readable {PLAN}. Name the top folder of a run or a sweep."
             ) from error
@@ -170,32 +155,3 @@ def earlier_record(folder: Path, identity: dict[str, Any]) -> Record | None:
 def changes(old: Any, new: Any) -> list[str]:
     """How two configs differ, in words."""
     return [f"{key} was {was} and is now {now}" for key, was, now in differences(old, new)]
-
-
-def save_json(model: BaseModel, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        file.write(model.model_dump_json(indent=1).encode())
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once all of it is on disk."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:
-        # torch.save hides a failed write behind an error of its own.
-        cause = error if isinstance(error, OSError) else error.__context__
-        if not isinstance(cause, OSError):
-            raise
-        raise ConfigError(
-            f"{path} cannot be written: {cause.strerror}. What was saved before is intact. "
-            "Make room, or use another folder."
-        ) from error
-    finally:
-        partial.unlink(missing_ok=True)

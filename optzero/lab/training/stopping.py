@@ -4,9 +4,11 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ConfigDict
 
-from optzero.lab.training.record import Status, save_json
+from optzero.core.errors import ConfigError
+from optzero.lab.training.files import Stored
+from optzero.lab.training.record import Status
 
 BLOW_UP = 10
 """A run whose loss is this many times its first has diverged."""
@@ -14,10 +16,10 @@ BLOW_UP = 10
 _LIMITS = "limits.json"
 
 
-class Limits(BaseModel):
+class Limits(Stored):
     """What a search demands of one run's curve. With the defaults, it need only be finite."""
 
-    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
+    model_config = ConfigDict(extra="forbid")
 
     maximize: bool = False
     ceiling: float | None = None
@@ -27,14 +29,14 @@ class Limits(BaseModel):
 
     def save(self, folder: Path) -> None:
         """Lets the recorder end the run that will start in `folder`."""
-        save_json(self, folder / _LIMITS)
+        self.write(folder / _LIMITS)
 
     @classmethod
     def load(cls, folder: Path) -> "Limits | None":
         """None outside a search. A file of that name may also be the app's own."""
         try:
-            return cls.model_validate_json((folder / _LIMITS).read_bytes())
-        except (OSError, ValidationError):
+            return cls.read(folder / _LIMITS)
+        except (OSError, ConfigError):
             return None
 
 

@@ -1,8 +1,6 @@
 """The optimizers that enter a search, and the overrides that give the app a variant of each."""
 
-import copy
 import inspect
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,14 +15,15 @@ from omegaconf import OmegaConf
 from optzero.config.load.presets import preset_names
 from optzero.config.load.reader import read_file
 from optzero.config.plain import plain
-from optzero.core.errors import ConfigError, LintWarning, suggest
+from optzero.config.resolve.export import as_data
+from optzero.core.errors import ConfigError, suggest
 from optzero.hosts.keep import Replaced, kept
 from optzero.lab.hydra_app.search_space import Dimension, dimensions
 from optzero.lab.training.assembly import is_chain
 from optzero.lab.training.ledger import OWN
 from optzero.lab.tuning.edits import EDITS
 from optzero.lab.tuning.host import Config, Host
-from optzero.optimizer.modular import Spec
+from optzero.optimizer.modular import Spec, resolve_config
 
 Settings = dict[str, float]
 
@@ -58,9 +57,7 @@ class Contestant:
     def dimensions(self) -> list[Dimension]:
         if not is_chain(self.config):
             return self.twin.dimensions if self.twin else []
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", LintWarning)
-            return list(dimensions(self.config))
+        return list(dimensions(self.config))
 
     def variant(self, settings: Settings, app_lr: float | None = None) -> Config | None:
         """The config with these settings, or None if the validator or the linter objects.
@@ -249,11 +246,8 @@ def _composed(host: Host, overrides: list[str]) -> Config | None:
 
 def _checked(source: Config) -> tuple[Config, int]:
     """A chain's normal form, and how many doubts the linter has of it."""
-    with warnings.catch_warnings(record=True) as doubts:
-        warnings.simplefilter("always")
-        config = _without_note(Spec.load(copy.deepcopy(source)).to_dict())
-    config.pop("unknown_keys", None)
-    return config, sum(issubclass(each.category, LintWarning) for each in doubts)
+    resolved = resolve_config(source)
+    return _without_note(as_data(resolved.keywords)), len(resolved.warnings)
 
 
 def _without_note(config: Config) -> Config:

@@ -1,6 +1,5 @@
 """The changes to a chain's structure that the tuner tries, each with one number to search."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ from optzero.core.errors import ConfigError
 from optzero.core.fields import SearchRange
 from optzero.core.node import Chain, Trait, any_has, walk
 from optzero.lab.training.ledger import Facts
-from optzero.optimizer.modular import Spec
+from optzero.optimizer.modular import resolve_config
 
 Config = dict[str, Any]
 Start = tuple[float, SearchRange | None]
@@ -68,9 +67,7 @@ def _scale_embeddings(config: Config, scale: float) -> Config:
 
 
 def _chain(config: Config) -> Chain:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return Spec.load(config)._blueprint.chain
+    return resolve_config(config).blueprint.chain
 
 
 EDITS = {
