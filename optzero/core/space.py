@@ -8,6 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from optzero.linalg.memory import empty
+
 Tensors = Sequence[Tensor | None]
 """One entry per parameter. None marks a parameter that takes no part in this step."""
 
@@ -62,7 +64,9 @@ class Space:
             else tensor.reshape(*front, size).to(device, dtype)
             for tensor, size in zip(tensors, self.sizes, strict=True)
         ]
-        return torch.cat(pieces, dim=-1)
+        if torch.is_grad_enabled():  # Autograd cannot follow `out`.
+            return torch.cat(pieces, dim=-1)
+        return torch.cat(pieces, dim=-1, out=empty((*front, self.size), dtype, device))
 
     def unflatten(self, vector: Tensor) -> list[Tensor]:
         pieces = vector.split_with_sizes(self.sizes)

@@ -10,6 +10,7 @@ from optzero.linalg.krylov import (
     minres,
     to_boundary,
 )
+from optzero.linalg.memory import empty_like
 from optzero.linalg.polar import (
     bfloat16_is_faster,
     newton_schulz,
@@ -41,6 +42,7 @@ __all__ = [
     "conjugate_gradients",
     "deflation",
     "eigenbasis",
+    "empty_like",
     "finite",
     "growth",
     "inverse_root",

@@ -18,6 +18,7 @@ from optzero.engine.state.params import Param
 from optzero.engine.state.rounding import Rounding, subtract
 from optzero.engine.state.store import Store
 from optzero.engine.torch_compat import copy_all
+from optzero.linalg.memory import all_empty_like
 
 
 class Constraints(Protocol):
@@ -109,9 +110,7 @@ class Evaluator:
         saved = [buffer.clone() for buffer in statistics]
         try:
             self._set_random_state(self._random)
-            for leaf, grad in zip(leaves, grads, strict=True):
-                # Zeros rather than None, for closures that write into `.grad`.
-                leaf.grad = None if grad is None else torch.zeros_like(grad)
+            _zero_anew([leaf for leaf, grad in zip(leaves, grads, strict=True) if grad is not None])
             with self.placed(values):
                 found = self._call(backward, keep_graph)
             if not self.info.replicas.alone:  # DDP may keep gradients in its own buffers.
@@ -140,17 +139,12 @@ class Evaluator:
     @cached_property
     def origin(self) -> list[Tensor]:
         """A copy of the parameters as they were when the step began."""
-        return [data.clone() for data in self.info.data]
+        return _copies(self.info.data)
 
     def after(self, step: Tensor, active: Sequence[bool]) -> list[Tensor]:
         """The values, rounding included, that the parameters would have after `step`."""
-        values = []
+        values = _copies(self.origin)
         for index, update in enumerate(self.info.space.unflatten(step)):
-            start = self.origin[index]
-            if active[index] and start.dtype == update.dtype:
-                values.append(start - update)
-                continue
-            values.append(start.clone())
             if active[index]:
                 subtract(values[index], update, self.info.rounding(index).copy())
         if self.info.constraints is not None:
@@ -178,3 +172,15 @@ class Evaluator:
         torch.set_rng_state(states[0])
         for device, state in zip(self._devices, states[1:], strict=True):
             torch.get_device_module(device).set_rng_state(state, device)
+
+
+def _copies(tensors: list[Tensor]) -> list[Tensor]:
+    copies = all_empty_like(tensors)
+    copy_all(copies, tensors)
+    return copies
+
+
+def _zero_anew(leaves: Sequence[Any]) -> None:
+    """Gives parameters new gradients: zeros and not None, for closures that write into `.grad`."""
+    for leaf, blank in zip(leaves, all_empty_like([leaf.grad for leaf in leaves]), strict=True):
+        leaf.grad = blank.zero_()

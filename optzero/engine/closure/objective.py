@@ -17,6 +17,7 @@ from optzero.engine.closure.evaluator import Evaluator
 from optzero.engine.closure.gradients import Gradients
 from optzero.engine.distributed import is_sharded
 from optzero.engine.state.floats import has_float64
+from optzero.linalg import empty_like
 
 
 class ClosureObjective(Gradients):
@@ -88,7 +89,7 @@ class ClosureObjective(Gradients):
     def moved(self, step: Tensor, gradient: bool = True) -> Objective:
         if not self._info.probes:
             return super().moved(step, gradient)
-        total = step.clone() if self._step is None else self._step + step
+        total = empty_like(step).copy_(step) if self._step is None else self._step + step
         return ClosureObjective(self._evaluator, self._trials, total, self.active, gradient)
 
     @property
@@ -153,9 +154,17 @@ class ClosureObjective(Gradients):
         grads = self._usable(call.grads if call.set_grads else self._differentiated(call))
         if info.needs_loss and call.set_grads:
             grads = list(info.replicas.averaged(grads))
-        if info.probes and self._step is None:  # Later calls may overwrite `.grad`.
-            grads = [None if grad is None else grad.detach().clone() for grad in grads]
-        return grads if self._active is None else masked(grads, self._active)
+        grads = grads if self._active is None else masked(grads, self._active)
+        if info.probes and self._step is None:  # Later calls may overwrite `.grad`: copy it.
+            with torch.no_grad():
+                self.gradient = self.space.flatten(grads)
+            return masked(self.space.unflatten(self.gradient), [own is not None for own in grads])
+        return grads
+
+    @cached_property
+    def gradient(self) -> Tensor:
+        grads = self.grads  # Copying them may have joined them.
+        return self.gradient if "gradient" in vars(self) else self.space.flatten(grads)
 
     def pause(self, paused: Sequence[bool]) -> None:
         self._active = [was and not out for was, out in zip(self.active, paused, strict=True)]

@@ -19,6 +19,7 @@ from optzero.authoring import (
     UsesHessian,
     WholeVector,
     WholeVectorState,
+    linalg,
     register,
     zeros,
 )
@@ -91,12 +92,13 @@ class SophiaH(UsesHessian, WholeVector):
     def observe(self, update: Tensor, state: WholeVectorState) -> None:
         state.mean.lerp_(update, 1 - self.beta1)
         if (state.step - 1) % self.update_freq == 0:
-            hessian, total = self.hessian(state.objective), torch.zeros_like(update)
+            hessian, gain = self.hessian(state.objective), (1 - self.beta2) / self.n_samples
+            total = torch.mul(state.diagonal, self.beta2, out=linalg.empty_like(update))
             for _ in range(self.n_samples):
                 probe = state.sample(self.distribution, update)
-                total.addcmul_(probe, hessian @ probe)
-            state.diagonal.lerp_(total / self.n_samples, 1 - self.beta2)
+                total.addcmul_(probe, hessian @ probe, value=gain)
+            state.diagonal = total
 
     def apply(self, update: Tensor, state: WholeVectorState) -> Tensor:
-        divisor = (state.diagonal * self.gamma).clamp_(min=self.eps)
-        return torch.div(state.mean, divisor, out=divisor).clamp_(-1, 1)
+        divisor = torch.mul(state.diagonal, self.gamma, out=linalg.empty_like(update))
+        return torch.div(state.mean, divisor.clamp_(min=self.eps), out=divisor).clamp_(-1, 1)

@@ -15,6 +15,7 @@ from optzero.authoring import (
     SearchRange,
     Trait,
     WholeVectorState,
+    linalg,
     register,
     zeros,
 )
@@ -39,13 +40,15 @@ class SAM(Reshaping):
     example = {"lr": 0.01, "chain": ["SAM", "Adam"]}
 
     def apply(self, objective: Objective, state: WholeVectorState) -> Objective:
-        return objective.with_gradient(lambda at: at.moved(self._ascent(at, state).neg_()).gradient)
+        return objective.with_gradient(lambda at: at.moved(self._uphill(at, state)).gradient)
 
-    def _ascent(self, at: Objective, state: WholeVectorState) -> Tensor:
+    def _uphill(self, at: Objective, state: WholeVectorState) -> Tensor:
+        """The step to the worst point nearby. Like every step, it is subtracted."""
         return self._on_sphere(at.gradient, state)
 
     def _on_sphere(self, vector: Tensor, state: WholeVectorState) -> Tensor:
-        return vector * (self.rho / state.norm(vector).clamp(min=self.eps))
+        factor = -self.rho / state.norm(vector).clamp(min=self.eps)
+        return torch.mul(vector, factor, out=linalg.empty_like(vector))
 
 
 @register
@@ -65,7 +68,7 @@ class ASAM(SAM):
     )
     example = {"lr": 0.01, "chain": ["ASAM", "Adam"]}
 
-    def _ascent(self, at: Objective, state: WholeVectorState) -> Tensor:
+    def _uphill(self, at: Objective, state: WholeVectorState) -> Tensor:
         scale = at.point.abs() + self.eta
         return scale * self._on_sphere(scale * at.gradient, state)
 
