@@ -148,6 +148,13 @@ def test_psgd_fits_diagonal_factors_to_vectors_and_long_sides(shape):
     assert found[-100:].std() == pytest.approx(1, abs=0.2)
 
 
+def test_psgd_skips_only_the_zeros_of_large_factors(monkeypatch):
+    grads = gradients((7, 11))
+    by_whole_products = outputs("PSGDKron", grads)
+    monkeypatch.setattr("optzero.nodes.preconditioners.whitening._PANEL_ROWS", 3)
+    close(outputs("PSGDKron", grads), by_whole_products)
+
+
 def test_psgd_bounds_the_root_mean_square():
     found = outputs({"PSGDKron": {"max_rms": 0.3}}, gradients((3, 4)))
     close(np.sqrt(np.mean(found**2, (1, 2))), 0.3)

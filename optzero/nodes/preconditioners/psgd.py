@@ -24,7 +24,7 @@ from optzero.authoring import (
 )
 from optzero.nodes.preconditioners.bases import rms
 from optzero.nodes.preconditioners.refresh import FAILURES, adopt, is_due
-from optzero.nodes.preconditioners.whitening import fitted, sandwiched, solved, squared
+from optzero.nodes.preconditioners.whitening import fitted, multiplied, sandwiched, solved, squared
 
 
 @register
@@ -87,7 +87,7 @@ class PSGDKron(PerTensor):
         noise = state.sample("normal", matrices)
         # Directions that rounding cannot tell from zero must not be amplified without bound.
         damping = size * torch.finfo(size.dtype).eps ** 0.5 + self.damping
-        signal = sandwiched(left, matrices.addcmul(noise, damping), right)
+        signal = multiplied(matrices.addcmul(noise, damping), left, right)
         probe = state.share(solved, noise, left, right)
         fit = partial(fitted, rate=self.precond_lr)
         left = state.share(fit, left, signal, probe)

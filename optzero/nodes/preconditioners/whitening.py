@@ -8,11 +8,20 @@ from torch import Tensor
 
 from optzero.authoring import linalg
 
+_PANEL_ROWS = 128
+
 
 def sandwiched(left: Tensor, matrices: Tensor, right: Tensor) -> Tensor:
     """`left @ matrices @ rightᵀ`."""
     half = left * matrices if _is_diagonal(left) else left.bmm(matrices)
     return half * right.mT if _is_diagonal(right) else half.bmm(right.mT)
+
+
+def multiplied(matrices: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """What `sandwiched` gives for two factors, in about half of the time."""
+    for factor in (left, right):
+        matrices = (factor * matrices if _is_diagonal(factor) else _product(factor, matrices)).mT
+    return matrices
 
 
 def solved(matrices: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -34,12 +43,25 @@ def fitted(factor: Tensor, signal: Tensor, probe: Tensor, rate: float) -> Tensor
         return factor - rate * (have - want) / bound * factor
     have, want = (linalg.symmetric_product(rows, rows.mT) for rows in (signal, probe))
     bound = _norm_from_below(have + want).clamp_(min=tiny)
-    return torch.baddbmm(factor, (have - want).triu_().div_(bound), factor, alpha=-rate)
+    change = _product(have.sub_(want).triu_().div_(bound), factor, both=True)
+    return factor.sub(change, alpha=rate)
 
 
 def squared(factor: Tensor) -> Tensor:
     """`Qᵀ Q`."""
     return factor.square() if _is_diagonal(factor) else linalg.symmetric_product(factor.mT, factor)
+
+
+def _product(upper: Tensor, right: Tensor, both: bool = False) -> Tensor:
+    """`upper @ right`. A CPU skips the zeros of the first, or of `both`, by panels of rows."""
+    size = upper.shape[1]
+    if size < 2 * _PANEL_ROWS or not upper.is_cpu:
+        return upper.bmm(right)
+    product = right.new_zeros(right.shape)
+    for start in range(0, size, _PANEL_ROWS):
+        rows, first = slice(start, start + _PANEL_ROWS), start if both else 0
+        product[:, rows, first:] = upper[:, rows, start:].bmm(right[:, start:, first:])
+    return product
 
 
 def _is_diagonal(factor: Tensor) -> bool:
