@@ -166,6 +166,9 @@ class Block:
         starts = self.state.noise_starts
         start = dither.positions(starts[0] + entries.start, self.device) if starts else None
         slots = _cut(self.state.slots, entries)
+        if entries.stop - entries.start == self.size:
+            for (index, name), value in self._scalars.items():
+                slots[index][name] = value
         return Tile(entries, entries.stop - entries.start, slots, flattened(slots), start)
 
     @cached_property
@@ -243,8 +246,8 @@ class Bucket(Block):
         if weights is not None:
             self._copy(*self._mirror[::-1])
         for key, stored in self.state.scalars.items():
-            ends = (self.lengths.cumsum(0) - 1).clamp_(min=0)
-            stored.copy_(scalars[key][ends].where(self.lengths > 0, stored))
+            new = scalars[key].index_select(0, self._ends)
+            stored.copy_(new if all(self.sizes) else new.where(self.lengths > 0, stored))
 
     def scalars(self, tile: Tile) -> Scalars:
         return {key: self.per_entry(values) for key, values in self.state.scalars.items()}
@@ -273,6 +276,11 @@ class Bucket(Block):
     @cached_property
     def lengths(self) -> Tensor:
         return uploaded(torch.tensor(self.sizes, dtype=torch.int32, device="cpu"), self.device)
+
+    @cached_property
+    def _ends(self) -> Tensor:
+        """The index of each parameter's last entry."""
+        return (self.lengths.cumsum(0) - 1).clamp_(min=0)
 
     def _pieces(self, compiled: bool) -> list[slice]:
         return [slice(0, self.size)] if self.size else []
@@ -375,7 +383,7 @@ class Rows(Block):
         return self._by_rows(whole).index_select(0, self._indices).ravel()
 
 
-def _cut(slots: Slots, entries: slice) -> Slots:
+def _cut(slots: Slots, entries: slice) -> list[dict[str, Any]]:
     def cut(name: str, slot: Any) -> Any:
         part = codes.scales_for(entries) if name.endswith(codes.SCALE) else entries
         return each_operand(slot, itemgetter(part))

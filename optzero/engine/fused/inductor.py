@@ -28,6 +28,7 @@ class Kernel:
     _compiled: Callable[[list[Tensor]], Sequence[Tensor]]
     _prepare: Prepare
     _form: Form
+    _reshapes: bool
 
     def arguments(self, fields: list[float], coefficients: Sequence[Mapping[str, Any]]) -> Tensor:
         """The tensor in which it takes the nodes' `field_numbers` and a step's coefficients."""
@@ -37,7 +38,7 @@ class Kernel:
 
     def run(self, tensors: list[Tensor]) -> Tensor | None:
         """Takes `arguments`, and a tile's slots, streams and totals. Gives a measure's result."""
-        if self._form.reshapes:
+        if self._reshapes:
             tensors[1:] = self._form.outside(tensors[1:])
         results = self._compiled(tensors)
         return results[0] if results else None
@@ -48,9 +49,14 @@ def build(example: Pass, form: Form, last: bool) -> Kernel:
     graph, prepare, count = kernels.traced(example, form, last, form.device)
     if form.on_cpu:  # On a GPU it would cost a launch, and save nothing.
         pin_scalars(graph)
-    large, small = (form.arguments(count, n, form.device) for n in (TRACED_SIZE, _TRIAL_SIZE))
-    traced = torch_compat.trace(lambda *tensors: graph(*tensors), large)
-    kernel = Kernel(torch_compat.compile_graph(traced, form.narrow, small), prepare, form)
+    # Where Inductor allows it, the kernel gives scalars their axis itself, which costs nothing.
+    reshapes = "scales" in form.roles or any(t.dtype is torch.float64 for t in form.samples(0))
+    before_call, inside_call = (form.outside, list) if reshapes else (list, form.outside)
+    numbers = torch.ones(count, dtype=form.dtype, device=form.device)
+    large, small = ([numbers, *before_call(form.samples(n))] for n in (TRACED_SIZE, _TRIAL_SIZE))
+    traced = torch_compat.trace(lambda own, *tensors: graph(own, *inside_call(tensors)), large)
+    compiled = torch_compat.compile_graph(traced, form.narrow, small)
+    kernel = Kernel(compiled, prepare, form, reshapes and form.reshapes)
 
     numbers = kernel.arguments(kernels.field_numbers(example.nodes), example.coefficients)
     before, after = form.random(_TRIAL_SIZE), form.random(_TRIAL_SIZE)

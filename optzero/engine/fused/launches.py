@@ -127,7 +127,8 @@ class Launch:
         self._shared, self._dither = shared, dither if block.state.noise_starts else None
         self._bucket = block if isinstance(block, Bucket) else None
         self._has_scalars = bool(shared or block.state.scalars)
-        self._plain = not (self._has_scalars or self._dither or group.rings)
+        copies_scalars = shared or (self._bucket and block.state.scalars)
+        self._plain = not (copies_scalars or self._dither or group.rings)
         # A kernel is not traced for sizes 0 and 1, be they counted in entries or in blocks.
         self._tiny = BLOCK if block.coded else 1
         self._compiles = group.compiled and block.size > self._tiny
@@ -184,7 +185,7 @@ class Launch:
             if tiles and block.copied:
                 block.store(streams["param"] if block.weights else None, self.scalars)
             results = [] if block.weights else [streams["out"]]
-        if self._has_scalars:  # A bucket's have a value for each entry, too many to keep.
+        if self.scalars:  # A bucket's have a value for each entry, too many to keep.
             self.scalars = {key: own for key, own in self.scalars.items() if key in self._shared}
         streams.clear()
         return results

@@ -58,11 +58,11 @@ class Sampler(Stage):
             lambda i: (params[i].sharding, params[i].dtype, params[i].device),
         )
 
-        eager = replace(runtime, compiled=False, watched=False, buckets=True)
-        self._like = runtime.bind(eager, node.like, self._samples, f"{site.path}.like.", True)
-        self.predicts = self._works_by_entry(eager)
+        unwatched = replace(runtime, watched=False, buckets=True)
+        self._like = runtime.bind(unwatched, node.like, self._samples, f"{site.path}.like.", True)
+        self.predicts = self._works_by_entry(unwatched)
         """Whether the factors can be found without the direction of the whole tensors."""
-        self._direction = self._bind_direction(eager, self._samples) if self.predicts else None
+        self._direction = self._bind_direction(unwatched, self._samples) if self.predicts else None
 
         for sample in self._samples:
             runtime.store.reserve(sample, site.key("sizes"), full(0.0, (2,)))
