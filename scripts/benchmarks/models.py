@@ -17,19 +17,26 @@ def transformer(
     return [(vocabulary, width), (context, width), *(block + vectors) * layers, (width,), (width,)]
 
 
+def matrices(width: int) -> Shapes:
+    """The hidden weights of two layers of a transformer."""
+    return [shape for shape in transformer(layers=2, width=width)[2:] if len(shape) == 2]
+
+
 def many(tensors: int) -> Shapes:
     return [(32, 32), (32,)] * (tensors // 2)
 
 
 MODELS: dict[str, Shapes] = {
     "8 tensors": [(64, 32), (64,), (64, 64), (64,), (32, 64), (32,), (16, 32), (16,)],
+    "400 tensors": many(400),
     "500 tensors": many(500),
     "transformer": transformer(),
     "gpt2": transformer(layers=12, width=768, vocabulary=50257, context=1024),
     "table": [(32768, 512)],
     "5,000 tensors": many(5000),
     "170M transformer": transformer(layers=12, width=1024, vocabulary=18432),
-    "matrices": [shape for shape in transformer(layers=2, width=256)[2:] if len(shape) == 2],
+    "matrices": matrices(256),
+    **{f"matrices of side {side}": matrices(side) for side in (64, 96, 128)},
 }
 
 
@@ -65,7 +72,7 @@ def module(model: str, device: str, dtype: torch.dtype) -> nn.Module:
     elif tables:
         layers.append(nn.Linear(*params[0].shape[::-1], bias=False, device="meta"))
         layers[-1].weight = params[0]
-    elif model == "matrices":  # So that none of them is taken for the head.
+    elif model.startswith("matrices"):  # So that none of them is taken for the head.
         layers.append(nn.Linear(2, 2, bias=False, device="meta"))
         layers[-1].weight = _cast(parameters("8 tensors", device)[-2], dtype)
     return layers

@@ -38,6 +38,8 @@ class Row:
     dtype: torch.dtype = torch.float32
     changing: bool = False
     """Whether another tenth of the tensors has no gradient at each step."""
+    less: dict[str, Any] | None = None
+    """A config whose time is subtracted, so that the figure is what `config` adds to it."""
 
 
 def _kronecker(peers: dict[str, Maker], span: int = REFRESH, **nodes: Any) -> Row:
@@ -179,22 +181,24 @@ SPECIAL: dict[str, Row] = {
     "adagrad": Row(fused("Adagrad"), {"preset": "adagrad"}),
     "adamw, bfloat16 weights": _BFLOAT16,
     "adamw, all bfloat16": _adamw(_BFLOAT16, state_dtype="bfloat16", rounding="stochastic"),
+    "adamw_8bit": Row(fused("AdamW"), {"preset": "adamw_8bit"}),
     "adamw, 500 tensors": _MANY,
-    "adamw, 500 tensors, changing": _adamw(
-        Row({"torch": peer("torch.optim.AdamW")}, model="500 tensors", changing=True)
+    "adamw, 400 tensors, changing": _adamw(
+        Row({"torch": peer("torch.optim.AdamW")}, model="400 tensors", changing=True)
     ),
     "adamw, 8 tensors": _FEW,
     "adamw, 8 tensors, compiled": _adamw(_FEW, compile=True),
     "adamw, eager": _adamw(Row(from_torch("AdamW")), compile=False),
-    "adamw, in place": _adamw(buckets=False),
-    "adamw, 500 tensors, in place": _adamw(_MANY, buckets=False),
     "adamw, scheduled": _adamw(
         Row({"no schedules": lambda model: optzero.build(model, preset="adamw").step}),
         total_steps=10_000,
         schedules=_SCHEDULES,
     ),
-    "lion": Row(fused("AdamW"), {"preset": "lion"}),
-    "lion, lr_like": Row(fused("AdamW"), {"preset": "lion", "lr_like": "adamw"}),
+    "lr_like": Row(fused("AdamW"), {"preset": "lion", "lr_like": "adamw"}, less={"preset": "lion"}),
+    **{
+        f"muon, side {side}": Row(_MUON, {"preset": "muon"}, f"matrices of side {side}")
+        for side in (64, 96, 128)
+    },
     "clipped cautious adamw": Row(
         {"torch clip and fused": clipped_fused_adamw}, {"chain": CLIPPED, "lr": 1e-3, **DECAY}
     ),

@@ -74,12 +74,15 @@ def race(row: Row, device: str, budget: float, limits: bool) -> Result:
             field[name] = entered(model, make(model))
         except Exception as error:
             failures.append(f"{name}: {type(error).__name__}")
+    if row.less:
+        model = module(row.model, device, row.dtype)
+        field["less"] = entered(model, optzero.build(model, row.less).step)
     if limits:
         field["copy"] = plain_copy(optimizer)
         if products := bare_products(field["optzero"], row.span):
             field["products"] = products
     times = medians(field, device, budget, row.span)
-    own = times.pop("optzero")
+    own = times.pop("optzero") - times.pop("less", 0)
     fastest = min(times.keys() & row.peers.keys(), key=times.__getitem__, default=None)
     return Result(own, {name: own / other for name, other in times.items()}, fastest, failures)
 
