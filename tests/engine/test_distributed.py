@@ -217,6 +217,16 @@ def with_a_nan_on_one_rank():
     return torch.equal(weights(model), before), train(model, optimizer, range(1, 5))
 
 
+def saved_by_one_rank():
+    """A collective in `state_dict` would wait for the other rank, or put the two out of step."""
+    model = sharded()
+    optimizer = optzero.build(model, SHARDABLE["norms"])
+    train(model, optimizer, [0, 1])
+    if dist.get_rank():
+        optimizer.state_dict()
+    return train(model, optimizer, range(2, 5))
+
+
 def handled_by_a_host(model, name, folder=None):
     """All that a host may do between two steps."""
     model[0].requires_grad_(False)
@@ -340,6 +350,7 @@ def on_two(folder):
         "off owners": lambda: with_codes_taken_off_their_owners(sharded(wide("int8"))),
         "zero": int8_under_zero,
         "nan": with_a_nan_on_one_rank,
+        "saved alone": saved_by_one_rank,
         "few": lambda: with_few_gradients(sharded(uneven_bucket())),
         "fault": with_a_fault_on_one_owner,
         "seen": tensors_seen,
@@ -498,6 +509,11 @@ def test_uneven_shards_of_which_few_have_gradients(two):
 
 def test_rows_that_are_cut_are_refused_by_name(two):
     assert "LazyRows must see whole rows, and those of weight" in two["columns"][0]
+
+
+def test_one_rank_may_save_alone_unless_a_node_needs_whole_tensors(two):
+    for later in two["saved alone"]:
+        close(later, run(network(), SHARDABLE["norms"]))
 
 
 def test_a_nan_on_one_rank_skips_the_step_on_all(two):
