@@ -9,6 +9,7 @@ from optzero.core.errors import ConfigError, optional_import
 from optzero.lab.report import wording
 from optzero.lab.report.files import write_files
 from optzero.lab.report.ranking import Ranking, rank
+from optzero.lab.report.remarks import by_run
 from optzero.lab.report.runs import Survey, rescored, survey
 from optzero.lab.report.sheets import sheets
 from optzero.lab.report.verdict import Verdict
@@ -118,6 +119,9 @@ def _show(ranking: Ranking, folder: Path) -> None:
     wording.print_table(wording.columns(ranking), [entry.rank for entry in ranking.entries])
     for note in wording.notes(ranking):
         say(note)
+    for name, _, remarks in by_run(ranking):
+        for remark in remarks:
+            say(f"{name}: {remark}")
     if ranking.winner is not None:
         say(f"The best is {wording.name(ranking, ranking.winner)}.")
         for sentence in wording.comparison(ranking):

@@ -4,7 +4,7 @@ import io
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -14,6 +14,8 @@ from matplotlib.ticker import NullLocator
 
 from optzero.lab.report import wording
 from optzero.lab.report.ranking import Entry, Ranking
+
+T = TypeVar("T")
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#8C6D31")
@@ -39,14 +41,14 @@ STYLE: dict[Any, Any] = {
 }
 
 
-def svg(draw: Callable[[Ranking], Figure], ranking: Ranking, name: str) -> str:
+def svg(draw: Callable[[T], Figure], subject: T, name: str) -> str:
     """`name` keeps the ids inside this figure apart from those of others on the page."""
     text = io.StringIO()
     with matplotlib.rc_context(STYLE | {"svg.hashsalt": name}), warnings.catch_warnings():
         # The browser draws the text, with whatever font has the glyph.
         warnings.filterwarnings("ignore", message="Glyph .* missing")
         metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        draw(ranking).savefig(text, format="svg", metadata=metadata)
+        draw(subject).savefig(text, format="svg", metadata=metadata)
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 

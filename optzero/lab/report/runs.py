@@ -10,6 +10,7 @@ from hydra.errors import HydraException
 from optzero.core.errors import ConfigError, suggest
 from optzero.lab.hydra_app import grid
 from optzero.lab.report.trials import as_record, score_name
+from optzero.lab.training.health import Health
 from optzero.lab.training.ledger import TUNING, Tuning, trials_in
 from optzero.lab.training.record import (
     CLOCKS,
@@ -31,6 +32,8 @@ class Run:
     """The top folder of the command that made it."""
     at_best: bool = False
     """Whether it is scored where its metric was best, and not at its end."""
+    health: Health | None = None
+    """What its optimizer's monitor measured, if that was on."""
 
     @property
     def scored(self) -> dict[str, float]:
@@ -77,7 +80,7 @@ def survey(root: Path) -> Survey:
             continue
         origin = next((above for above in (folder, *folder.parents) if above in plans), folder)
         if record := Record.found_in(path.parent):
-            found.runs.append(Run(record, folder, origin))
+            found.runs.append(Run(record, folder, origin, health=Health.found_in(path.parent)))
         else:
             found.remarks.append(f"{path.relative_to(root)} cannot be read, and is left out.")
     for origin, plan in plans.items():

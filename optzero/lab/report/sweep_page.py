@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import count
 
 from optzero.lab.report import figures, wording
+from optzero.lab.report.health import health_section
 from optzero.lab.report.page import Block, Heading, Listing, Paragraph, Plot, Table, render
 from optzero.lab.report.ranking import Ranking
 from optzero.lab.report.runs import Survey
@@ -52,6 +53,7 @@ def _section(ranking: Ranking, number: int, figure_numbers: Iterator[int]) -> It
         if caption := describe(ranking):
             place = next(figure_numbers)
             yield Plot(f"Figure {place}.", caption, figures.svg(draw, ranking, f"figure{place}"))
+    yield from health_section(ranking, figure_numbers)
     if winner:
         caption = "The best optimizer's config."
         yield Listing(f"Listing {number}.", caption, wording.winner_yaml(ranking))

@@ -1,5 +1,6 @@
 """The file in which a run keeps what its optimizer's monitor has measured."""
 
+from collections import Counter
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -18,6 +19,8 @@ class Health(BaseModel):
     parameters: list[Place] = []
     """In their model's order."""
     readings: list[Reading] = []
+    skipped: dict[str, int] = {}
+    """How many steps each guard has refused."""
     fault: str = ""
     """What was said of the first value that was not finite."""
 
@@ -38,26 +41,28 @@ class HealthFile:
     def __init__(self, folder: Path, resuming: bool) -> None:
         self._folder = folder
         self._earlier = (Health.found_in(folder) if resuming else None) or Health()
-        self._saved: tuple[int, object] = 0, None
+        self._saved: tuple[int, int, object] = 0, 0, None
 
     def update(self, optimizer: object) -> None:
         if not isinstance(optimizer, Modular):
             return
         monitor = optimizer._binding.monitor
         fault, history = monitor.faults.first, monitor.history
-        if self._saved == (monitor.step, fault):
+        if self._saved == (news := (monitor.step, monitor.skipped.total(), fault)):
             return
         earlier = [
             own for own in self._earlier.readings if not history or own.step < history[0].step
         ]
+        known = {place.name: place for place in self._earlier.parameters}
         health = Health(
-            parameters=list(monitor.places.of.values()),
+            parameters=[known.get(place.name, place) for place in monitor.places.of.values()],
+            skipped=Counter(self._earlier.skipped) + monitor.skipped,
             readings=[*earlier, *map(_rounded, history)],
             fault=fault.message if fault else "",
         )
         with replacing(self._folder / HEALTH) as file:
             file.write(health.model_dump_json().encode())
-        self._saved = monitor.step, fault
+        self._saved = news
 
 
 def _rounded(reading: Reading) -> Reading:

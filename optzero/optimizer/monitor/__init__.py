@@ -25,7 +25,10 @@ _SKIPS = (Stop.NON_FINITE_GRADIENT, Stop.SPIKE)
 
 
 class Reading(NamedTuple):
-    """The figures of one measured step, without each node's `norm` and `seconds`."""
+    """The figures of a measured step, less the nodes' `norm` and `seconds`.
+
+    `update_rms/NAME` is the root mean square of the entries of a parameter's step.
+    """
 
     step: int
     figures: dict[str, float]
@@ -41,6 +44,7 @@ class Monitor:
             `update_ratio/NAME` for each parameter; `LABEL/KEY` for what a node reports of itself;
             and `PATH.LABEL/norm` and `/seconds` for each node's output and time.
         history: Readings from the whole run, thinned out as it grows.
+        skipped: How many steps each guard has refused since the monitor began.
     """
 
     def __init__(self, roster: Roster, every: int) -> None:
@@ -48,6 +52,7 @@ class Monitor:
         self.step = 0
         self.metrics: dict[str, float] = {}
         self.history: list[Reading] = []
+        self.skipped: Counter[str] = Counter()
         self.sees_a_part = False
         self.places = Places(roster)
         self.faults = Faults(self.places)
@@ -109,8 +114,7 @@ class Monitor:
     def _look(self, engine: Engine, point: Gradients, step: int) -> Watch:
         """A watch that has seen what a step starts from."""
         watch = Watch(self._estimates)
-        self.places.follow(engine.params)
-        watch.look(WEIGHT, engine.params, point.params)
+        self.places.follow(watch.look(WEIGHT, engine.params, point.params))
         if not self._estimates:
             watch.look(GRADIENT, engine.params, point.grads)
         self.faults.before(engine, watch, step)
@@ -119,7 +123,7 @@ class Monitor:
     def _count_skips(self, engine: Engine) -> list[str]:
         """Counts the guards that have refused this step, and gives all the nodes' reasons."""
         reasons = {name: reason for name, (reason, _) in engine.runtime.run_info.stops.items()}
-        self._acted.update(name + ACTED for name, reason in reasons.items() if reason in _SKIPS)
+        self.skipped.update(name for name, reason in reasons.items() if reason in _SKIPS)
         return list(reasons.values())
 
     def _publish(self, engine: Engine, watch: Watch, step: int) -> None:
@@ -149,7 +153,12 @@ class Monitor:
         outputs = (source for source in totals if not source.endswith(ACTED))
         self.metrics |= {f"{source}/norm": math.sqrt(totals[source]) for source in outputs}
         self.step, self._readers = step, set()
-        self._remember(Reading(step, figures))
+        sizes = {
+            f"update_rms/{self.places.of[param.owner].name}": math.sqrt(own / param.whole_size)
+            for param, own in steps.items()
+            if own
+        }
+        self._remember(Reading(step, figures | sizes))
 
     def _shares(self, engine: Engine, totals: dict[str, float]) -> dict[str, float]:
         """How often each clip has acted in the measured steps, and each guard in all steps."""
@@ -158,7 +167,7 @@ class Monitor:
         self._acted.update(source for source in clips if totals[source] > 0)
         shares = {source: self._acted[source] / seen for source, seen in self._seen.items()}
         for name in (label(node) for _, node in walk(engine.chain) if node.has(Trait.GUARDS)):
-            skipped = self._acted[name + ACTED]
+            skipped = self.skipped[name]
             shares |= {name + ACTED: skipped / self._calls, f"{name}/skipped": float(skipped)}
         return shares
 

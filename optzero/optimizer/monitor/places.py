@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from optzero.engine.state.params import Param
+from optzero.engine.watch import Squares
 from optzero.model.owners import find_models
 from optzero.model.roles import described, plain_name
 from optzero.optimizer.roster import Roster
@@ -26,6 +27,8 @@ class Place(NamedTuple):
     role: str
     block: str
     """The name as far as its first index, such as `layers.3`. Empty if it has none."""
+    from_zero: bool
+    """Whether it was all zeros when it was first seen."""
 
 
 class Places:
@@ -43,9 +46,10 @@ class Places:
     def are_many(self) -> bool:
         return len(self.of) > MOST_PARAMETERS
 
-    def follow(self, params: Sequence[Param]) -> None:
+    def follow(self, weights: Squares) -> None:
         """Takes in the parameters of a step, if some are new."""
-        if all(param.owner in self.of for param in params):
+        params, before = list(weights), self.of
+        if all(param.owner in before for param in params):
             return
         models = [model for weak in self._roster.models if (model := weak()) is not None]
         known = described(models or find_models([param.owner for param in params]))
@@ -57,7 +61,8 @@ class Places:
             uses[name] += 1  # Several models may have the same names.
             name = name if uses[name] == 1 else f"{name} ({uses[name]})"
             block = _BLOCK.match(name)
-            self.of[param.owner] = Place(name, info.role, block[0] if block else "")
+            from_zero = old.from_zero if (old := before.get(param.owner)) else not weights[param]
+            self.of[param.owner] = Place(name, info.role, block[0] if block else "", from_zero)
         ranges = _ranges(list(dict.fromkeys(own.block for own in self.of.values() if own.block)))
         self._groups = {
             tensor: f"{ranges[own.block]}.{own.role}" if own.block else own.role
