@@ -2,6 +2,7 @@
 
 from optzero.linalg.axes import as_matrices, matrix_shape, multiplied, unfolded
 from optzero.linalg.elementwise import sign
+from optzero.linalg.factors import eigh, svd
 from optzero.linalg.krylov import (
     Operator,
     Solution,
@@ -42,6 +43,7 @@ __all__ = [
     "conjugate_gradients",
     "deflation",
     "eigenbasis",
+    "eigh",
     "empty_like",
     "finite",
     "growth",
@@ -61,6 +63,7 @@ __all__ = [
     "power_step",
     "sign",
     "solve_definite",
+    "svd",
     "symmetric_product",
     "to_boundary",
     "unfolded",

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from optzero.linalg.factors import svd
 from optzero.linalg.roots import guarded, peak_scaled
 from optzero.linalg.symmetric import symmetric_product
 
@@ -44,7 +45,7 @@ def polar_by_svd(stack: Tensor) -> Tensor:
     """Directions whose singular values are lost in rounding are left out. NaNs on failure."""
 
     def factor(matrices: Tensor) -> Tensor:
-        left, values, right = torch.linalg.svd(matrices, full_matrices=False)
+        left, values, right = svd(matrices)
         noise = values[:, :1] * torch.finfo(stack.dtype).eps * max(*stack.shape[1:], 64) ** 0.5
         product: Tensor = (left * (values > noise)[:, None]).bmm(right)
         return product

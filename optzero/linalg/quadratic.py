@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from optzero.linalg.factors import eigh, svd
 from optzero.linalg.krylov import length
 
 _NOISE = 10
@@ -32,7 +33,7 @@ class Quadratic:
         matrix = matrix / 2 + matrix.T / 2
         order = _by_size(matrix.abs().amax(0))
         live = matrix[order][:, order]
-        values, vectors = torch.linalg.eigh(live)
+        values, vectors = eigh(live)
         terms = (vectors.abs() * (live.abs() @ vectors.abs())).sum(0)
         kept = values.abs() > _noise(terms)
         return cls._projecting(values[kept], _placed(vectors[:, kept], order, gradient), gradient)
@@ -48,7 +49,7 @@ class Quadratic:
         norms = factor.abs().amax(0)
         order = _by_size(norms)
         live = factor[:, order]
-        left, singular, right = torch.linalg.svd(live, full_matrices=False)
+        left, singular, right = svd(live)
         kept = singular > _noise(right.abs() @ live.norm(dim=0))
         singular, vectors = singular[kept].cpu().double(), _placed(right[kept].T, order, gradient)
         if residual is None:

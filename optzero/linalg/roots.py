@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from optzero.linalg.factors import eigh, qr, svd
 from optzero.linalg.symmetric import mirror_, symmetric_product
 
 _NOISE = 8  # Computed eigenvalues are off by up to about this many roundings of the largest.
@@ -84,7 +85,7 @@ def eigenbasis(stack: Tensor) -> Tensor:
         for own, nullity in zip(basis, nullities.tolist(), strict=True):
             if nullity > 1:
                 null = own[:, :nullity]
-                null.copy_(null @ torch.linalg.eigh((null.T * ramp) @ null)[1])
+                null.copy_(null @ eigh((null.T * ramp) @ null)[1])
         result: Tensor = basis.flip(2)
         return result
 
@@ -110,7 +111,7 @@ def orthonormalized(stack: Tensor) -> Tensor:
 
     def factor(matrices: Tensor) -> Tensor:
         if not matrices.is_cpu:
-            return torch.linalg.qr(matrices).Q  # type: ignore[no-any-return]
+            return qr(matrices)[0]
         reflectors, scales = torch.geqrf(matrices)  # `qr` spends a tenth of its time copying R.
         return torch.orgqr(reflectors, scales, out=reflectors)
 
@@ -126,7 +127,7 @@ def leading_subspace(stack: Tensor, rank: int, left: bool, floor: float = 0.0) -
     noise = torch.finfo(stack.dtype).eps * max(_NOISE, max(stack.shape[1:]) ** 0.5)
 
     def vectors(matrices: Tensor) -> Tensor:
-        of_left, values, of_right = torch.linalg.svd(matrices, full_matrices=False)
+        of_left, values, of_right = svd(matrices)
         real = (values > values[:, :1] * noise) & (values > floor)
         found: Tensor = (of_left.mT if left else of_right) * real[:, :, None]
         return found[:, :rank]
@@ -135,5 +136,5 @@ def leading_subspace(stack: Tensor, rank: int, left: bool, floor: float = 0.0) -
 
 
 def _eigh(stack: Tensor) -> tuple[Tensor, Tensor]:
-    values, vectors = torch.linalg.eigh(stack.mT, UPLO="U")  # LAPACK's layout: no transposing copy.
+    values, vectors = eigh(stack.mT, "U")  # LAPACK's layout: no transposing copy.
     return values, vectors

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
@@ -32,31 +33,34 @@ _CHECKED: dict[Any, Any] = {}  # Kept apart from the process's kernels for the C
 class Launched(NamedTuple):
     """One launch of a kernel."""
 
-    asm: Any
-    """Its code at each stage, such as `ptx` and `cubin`, or None if it was not compiled."""
+    kernel: Any
     programs: int
     table: np.ndarray
+    asm: Any
+    """Its code at each stage, such as `ptx` and `cubin`, or None if it was not compiled."""
 
 
 @contextmanager
-def pretended(compiles: bool = True, runs: bool = True) -> Iterator[list[Launched]]:
-    """A block in which the CPU counts as a GPU. Gives a list that grows with each launch."""
+def pretended(compiles: bool = True) -> Iterator[list[Launched]]:
+    """A block in which `cpu` and `meta` count as GPUs. Gives a list that grows with each launch."""
     launches: list[Launched] = []
-    compiled = JITFunction.run
+    launch, compiled, asm = driver.launch, JITFunction.run, {}
 
-    def run(
-        kernel: Any, table: torch.Tensor, *args: Any, grid: Any, warmup: bool, **options: Any
-    ) -> None:
-        made = (
-            compiled(kernel, table, *args, grid=grid, warmup=True, **options) if compiles else None
-        )
-        launches.append(Launched(made and made.asm, grid[0], table.numpy()))
-        if runs:
+    def noted(kernel: Any, programs: int, table: np.ndarray, device: torch.device) -> None:
+        launch(kernel, programs, table, device)
+        launches.append(Launched(kernel, programs, table, asm.pop(id(kernel), None)))
+
+    def run(kernel: Any, table: Tensor, count: int, grid: Any, **options: Any) -> None:
+        if compiles:  # Told to warm up, Triton does all but the launch.
+            made = compiled(kernel, table, count, grid=grid, **options | {"warmup": True})
+            asm[id(kernel)] = made.asm
+        if not table.is_meta:
             with np.errstate(all="ignore"), _interpreting(kernel):
-                interpreter.InterpretedFunction(kernel.fn)[grid](table, *args)
+                interpreter.InterpretedFunction(kernel.fn)[grid](table, count)
 
     with (
-        patch.object(driver, "DEVICES", ("cpu",)),
+        patch.object(driver, "DEVICES", ("cpu", "meta")),
+        patch.object(driver, "launch", noted),
         patch.object(kernels, "compiled", _CHECKED),
         patch.object(kernels, "_broken_devices", set()),
         patch.object(triton.runtime.driver, "_active", _H100),

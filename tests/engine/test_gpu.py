@@ -16,11 +16,10 @@ import torch
 
 import optzero
 from optzero.core.kinds import Pointwise, Proximal
-from optzero.core.node import walk
 from optzero.engine.fused import kernels
 from optzero.engine.fused.gpu import driver, formulas, source
-from optzero.engine.stages.stage import runs_as
 from optzero.testing.problem import Run
+from tests.engine.presets import POINTWISE_PRESETS
 
 if not (find_spec("triton") or os.environ.get("OPTZERO_TEST_TRITON")):
     pytest.skip("needs Triton: run scripts/test-torch newest", allow_module_level=True)
@@ -31,11 +30,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gpu")]
 
 # Whole programs and a tail; a part of a block of codes; and the smallest tensors.
 SHAPES = [(65, 64), (33, 7), (), (0, 2)]
-
-
-def is_pointwise(preset):
-    nodes = [node for _, node in walk(optzero.Spec(preset=preset)._blueprint.chain)]
-    return all(runs_as(node, Pointwise) for node in nodes)
 
 
 def start(dtype=torch.float32, shapes=SHAPES):
@@ -72,7 +66,7 @@ def accesses(launch):
     return set(re.findall(r"\b(?:ld|st)\.global\S*", launch.asm["ptx"]))
 
 
-@pytest.mark.parametrize("preset", list(filter(is_pointwise, optzero.presets)))
+@pytest.mark.parametrize("preset", POINTWISE_PRESETS)
 def test_a_pointwise_preset_compiles_to_vector_kernels_and_takes_the_eager_steps(preset):
     config = {"preset": preset, "lr": 0.1}
     with pretended() as launches:
@@ -178,17 +172,16 @@ def test_only_aligned_tensors_are_read_in_vectors():
     assert ptx.count("st.global.v4.b32") == 3 * 2 and ptx.count("st.global.b32") == 3 * 8
 
 
-def test_a_tensor_may_have_more_than_two_to_the_32_entries(monkeypatch):
-    size, span, launch, seen = 2**32 + 5000, source.SPAN, driver.launch, []
-    monkeypatch.setattr(driver, "launch", lambda *args: launch(*args) or seen.append(args))
-    with pretended():
+def test_a_tensor_may_have_more_than_two_to_the_32_entries():
+    size, span = 2**32 + 5000, source.SPAN
+    with pretended() as launches:
         trained({"chain": [], "lr": 0.5}, shapes=[(span,)], steps=1, compile=True)
-        kernel, _, table, device = seen[-1]
+        kernel, _, table, _ = launches[-1]
         # The last program alone, on a tensor that would end in this memory.
         tensors, skipped = (torch.ones(span), torch.zeros(span)), size - size % span
         table[0, :2] = -(skipped // span), size
         table[0, source.HEAD :][:2] = [own.data_ptr() - 4 * skipped for own in tensors]
-        launch(kernel, 1, table, device)
+        driver.launch(kernel, 1, table, torch.device("cpu"))
     assert tensors[1].tolist() == [-0.5] * (size % span) + [0] * (span - size % span)
 
 

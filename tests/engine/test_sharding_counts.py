@@ -6,9 +6,12 @@ from torch import nn
 
 import optzero
 from optzero.core.node import Trait, any_has
+from optzero.engine.distributed.grid import Grid
 from optzero.engine.distributed.owners import ACCELERATOR_BUCKET
 from scripts.benchmarks.ledger import Ledger, pretended, shard, state_bytes
+from scripts.benchmarks.models import module
 from scripts.benchmarks.sharding import PRESETS, build, count, equal_layers, on_meta
+from tests.engine.presets import POINTWISE_PRESETS
 
 pytestmark = pytest.mark.slow
 
@@ -93,3 +96,18 @@ def test_offloaded_shards_keep_their_state_on_the_cpu_and_meet_on_the_accelerato
     assert not refused_by_nccl(ledger) and bool(ledger.collectives) == (preset != "adamw")
     held = [t for state in (saved, optimizer.state) for own in state.values() for t in own.values()]
     assert {tensor.device.type for tensor in held} == {"cpu"}
+
+
+MUONS = ["muon", "normuon", "polar_normuon", "adamuon", "muon_hyperball", "scion"]
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("preset", [*POINTWISE_PRESETS, *MUONS])
+def test_a_step_makes_the_host_wait_for_nothing(mesh, preset, sharded, monkeypatch):
+    """Reading a value from `meta` raises. So does asking the other ranks, which reads one."""
+    model = shard(on_meta(small), mesh) if sharded else module("8 tensors", "meta", torch.float32)
+    optimizer = optzero.build(model, preset=preset)
+    with Ledger():  # The first step may look at the layout.
+        optimizer.step()
+    monkeypatch.delattr(Grid, "largest")
+    optimizer.step()

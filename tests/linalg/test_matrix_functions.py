@@ -5,7 +5,7 @@ import pytest
 import scipy.linalg
 import torch
 
-from optzero.linalg import polar, roots
+from optzero.linalg import factors, polar, roots
 from optzero.linalg.symmetric import add_gram_, mirror_, symmetric_product
 
 
@@ -87,3 +87,51 @@ def test_gram_form_in_bfloat16_errs_about_as_single_steps_do(steps, count, decay
     assert torch.linalg.matrix_norm(found, 2) < 1.25
     if count == 5:  # Muon's steps never settle, and further ones magnify any difference.
         assert (found - exact).norm() < 1.25 * (single - exact).norm() + 0.03 * exact.norm()
+
+
+class OnAGpu(torch.Tensor):
+    """A tensor whose factorisations do what `failure` does, until it is moved to the CPU."""
+
+    is_cpu = False
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        solves = func in (torch.linalg.eigh, torch.linalg.svd, torch.linalg.qr)
+        return cls.failure(result) if solves else result
+
+
+def with_a_status(factors):
+    raise RuntimeError("cusolver error: CUSOLVER_STATUS_EXECUTION_FAILED")
+
+
+def without_converging(factors):
+    raise torch.linalg.LinAlgError("The algorithm failed to converge")
+
+
+def with_nan_values(factors):
+    """Eigenvalues or singular values are NaN, and the vectors look sound."""
+    return [own * torch.nan if own.ndim == 2 else own.flip(-1) for own in factors]
+
+
+@pytest.mark.parametrize("failure", [with_a_status, without_converging, with_nan_values])
+def test_a_failure_of_a_gpus_solver_leaves_the_right_result(failure, monkeypatch):
+    monkeypatch.setattr(OnAGpu, "failure", staticmethod(failure), raising=False)
+    rows = normal(2, 4, 6)
+    gram = rows @ rows.mT
+    root = roots.inverse_root(gram.as_subclass(OnAGpu), 2)
+    np.testing.assert_allclose(root[1], scipy.linalg.fractional_matrix_power(gram[1], -0.5))
+    factor = polar.polar_by_svd(rows.as_subclass(OnAGpu))
+    np.testing.assert_allclose(factor[1], scipy.linalg.polar(rows[1])[0])
+
+
+def test_a_gpu_that_is_out_of_memory_says_so(monkeypatch):
+    def failure(factors):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(OnAGpu, "failure", staticmethod(failure), raising=False)
+    with pytest.raises(torch.OutOfMemoryError):
+        factors.svd(normal(3, 3).as_subclass(OnAGpu))

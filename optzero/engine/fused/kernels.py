@@ -87,31 +87,39 @@ def kernel_for(example: Pass, last: bool, build: Callable[[Pass, "Form", bool], 
         (len(field_numbers(example.nodes)), len(flattened(example.coefficients))),
         (example.dtype, last, example.streams["update"].device, torch.get_num_threads()),
     )
-    if key not in compiled:
+
+    def make() -> K:
         form = Form(example)
         # The compiler leaves garbage in cycles, which must not hold the optimizer's tensors.
-        compiled[key] = _built(build, refilled(example, iter(form.samples(2 * BLOCK))), form, last)
+        return build(refilled(example, iter(form.samples(2 * BLOCK))), form, last)
+
+    return kernel_under(key, example.streams["update"].device.type, example.nodes, make)
+
+
+def kernel_under(
+    key: Hashable, device: str, nodes: Sequence[Node], make: Callable[[], K]
+) -> K | None:
+    """The kernel that `make` gives, once for each key. None, after one warning, if it raises."""
+    if key not in compiled:
+        compiled[key] = None if device in _broken_devices else _made(make, device, nodes)
     kernel: K | None = compiled[key]
     return kernel
 
 
-def _built(build: Callable[..., K], example: Pass, form: "Form", last: bool) -> K | None:
-    device = form.device.type
-    if device in _broken_devices:
-        return None
+def _made(make: Callable[[], K], device: str, nodes: Sequence[Node]) -> K | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Torch's notes on its own internals.
-            return build(example, form, last)
+            return make()
     except Unsupported as error:
-        names = ", ".join(label(node) for node in example.nodes)
+        names = ", ".join(map(label, nodes))
         message = f"[{names}] cannot be compiled, so it runs eagerly. {error}"
     except Exception as error:
         _broken_devices.add(device)  # Each further try would take seconds, and warn again.
         message = (
             f"Compiling for {device} failed on torch {torch.__version__}, so the optimizer runs "
-            "eagerly. Kernels need a C++ compiler, or Triton on a GPU. Set `compile: false` to "
-            f"silence this. {_gist(error)}"
+            "eagerly. Kernels need a C++ compiler, and on a GPU Triton too. Set `compile: false` "
+            f"to silence this. {_gist(error)}"
         )
     warn(message, CompileWarning)
     return None

@@ -1,6 +1,7 @@
 """Runs nodes that need whole tensors on sharded parameters, each on the one rank that owns it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
@@ -22,10 +23,15 @@ from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.owned import Entry, OwnersStore, ShardingStore, gather, shard
 from optzero.engine.state.params import Param
 from optzero.engine.state.store import Saved
+from optzero.nodes.preconditioners.muon import NorMuon, Orthogonalize
+from optzero.nodes.step_size.shape_scale import ShapeScale
 
 Bind = Callable[[Runtime, Sequence[Param]], Stage]
 
 _PARAMS, _GRADS = 1, 2
+
+# These read only their input. So ranks need not meet, which would make the host wait for a GPU.
+_SELF_CONTAINED = (Orthogonalize, NorMuon, ShapeScale)
 
 
 @dataclass
@@ -62,6 +68,7 @@ class Owned(Stage):
         self._inner = replace(runtime, replicas=Ranks(), watched=False)
         nodes = [node for _, node in walk(tuple(site.node for site in sites))]
         self._reads_loss = any(node.has(Trait.LOSS) for node in nodes)
+        self._meets = any(type(node) not in _SELF_CONTAINED for node in nodes)
         self._by_matrix = all(site.node.has(Trait.MATRICES) for site in sites)
         self._asked: set[int] = set()
         self._gathered = False
@@ -214,7 +221,8 @@ class Owned(Stage):
         for request in sorted(self._asked - inputs.keys()):
             serve(request)
         active = [flow.updates[index] is not None for index in bucket.mine]
-        with Meeting(grid, serve) as meeting:
+        meeting = Meeting(grid, serve)
+        with meeting if self._meets else nullcontext():
             if bucket.stage is None or not any(active):
                 return {}
 

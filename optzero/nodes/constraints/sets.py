@@ -99,7 +99,7 @@ class SpectralCap(Proximal):
             return torch.full_like(param, torch.nan)
         matrix = param.reshape(linalg.matrix_shape(param.shape))
         wide = matrix.cpu().double() if param.device.type == "mps" else matrix.double()
-        left, values, right = torch.linalg.svd(wide, full_matrices=False)
+        left, values, right = linalg.svd(wide)
         # Rounding raises the norm by an amount that depends on the entries. So the result is
         # checked as it will be stored, and aimed lower if need be.
         slack, margin = 8 * torch.finfo(wide.dtype).eps, torch.finfo(state.dtype).eps / 4

@@ -22,6 +22,7 @@ from optzero.authoring import (
     WholeVectorState,
     label,
     lacks_double_backward,
+    linalg,
     number,
     register,
 )
@@ -114,10 +115,10 @@ class NewtonNewton(SolvesOrOffers, Dense):
         if not (self.eigval_fn or (symmetric and self.search_negative)):
             return _solved(matrix, target), Stop.CONVERGED
         if symmetric:
-            values, left = torch.linalg.eigh(matrix)
+            values, left = linalg.eigh(matrix)
             right = left.T
         else:
-            left, values, right = torch.linalg.svd(matrix)
+            left, values, right = linalg.svd(matrix)
         values, along = self.eigval_fn(values) if self.eigval_fn else values, target @ left
         if symmetric and self.search_negative and (values < 0).any():
             signed = values.abs().where(along >= 0, -values.abs())

@@ -159,8 +159,8 @@ class Table(Launch):
     def _kernel_on(
         self, streams: Mapping[str, Argument], totals: Sequence[Tensor], last: bool
     ) -> Kernel | None:
-        group, dtypes = self.group, (own[0].dtype for own in streams.values())
-        key = (last, len(totals), *dtypes)
+        group = self.group
+        key = (last, len(totals), *((name, own[0].dtype) for name, own in streams.items()))
         if key not in group.kernels:
             example = {
                 n: own[0] if isinstance(own, Tensor) else own[0].view(-1)
