@@ -53,12 +53,12 @@ def config_to_continue(
     """
     config = theirs["config"]
     if all(node["label"] != LABEL for node in theirs["chain"]):
-        if ours.keywords.get("lr_like") is not None:
-            return without_lr_like(ours)
+        resolved, warnings = without_lr_like(ours)
         if settings and config and ours.blueprint.host and not config.get("host"):
-            difference = tree_difference(theirs, own)
-            return saved_config(theirs, ours), [replacing([difference])] if difference else []
-    elif settings and config and config.get("lr_like") != plain(ours.keywords.get("lr_like")):
+            resolved, difference = saved_config(theirs, ours), tree_difference(theirs, own)
+            warnings = warnings or ([replacing([difference])] if difference else [])
+        return resolved, warnings
+    if settings and config and config.get("lr_like") != plain(ours.keywords.get("lr_like")):
         like, was = config.get("lr_like"), ours.keywords.get("lr_like")
         with suppress(ConfigError):  # Our chain may be one that has no rate.
             return _changed(ours, lr_like=like), [replacing([f"lr_like is {like}, not {was}"])]

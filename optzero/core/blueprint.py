@@ -39,6 +39,10 @@ class Host(Settings):
     lr: float | None = Field(
         None, gt=0, description="Its rate, if lr is another. A scheduler then gives only the shape."
     )
+    warm_up: bool = Field(
+        True,
+        description="Whether that shape may rise. If not, its peak is the highest rate so far.",
+    )
     iterations: int = Field(1, ge=1, description="Most iterations in one step, as its max_iter.")
 
 

@@ -13,6 +13,7 @@ from optzero.config.plain import plain
 from optzero.config.resolve.export import as_data
 from optzero.config.resolve.groups import host_group_nodes
 from optzero.config.resolve.lint import doubled_momentum
+from optzero.config.resolve.lr_like import LABEL
 from optzero.core.blueprint import Blueprint, GroupRule
 from optzero.core.errors import ConfigError, Fault, LintWarning, warn
 from optzero.core.node import WORDS, Chain, Trait, label, walk, word_fields, word_value
@@ -161,6 +162,8 @@ def divided(
         words = {word: value for rule in rules for word, value in rule.words.items()}
         own = {key: value for key, value in group.items() if value is not None or key not in WORDS}
         overrides = overrides_of(group, blueprint.chain)
+        if blueprint.host and KEY not in group:
+            _give_to_reference(own, overrides, blueprint.chain)
         if (lr := _taken_lr(overrides, blueprint.chain)) is not None:
             own["lr"] = lr
         own = {**defaults_of(blueprint), **own, **words, "params": tensors}
@@ -179,6 +182,17 @@ def divided(
         own[KEY] = json.dumps(as_data(plain(note, named=True)))
         made.append(own)
     return made
+
+
+def _give_to_reference(
+    group: dict[str, Any], overrides: dict[str, dict[str, Any]], chain: Chain
+) -> None:
+    """Under the drop-in, a group's `betas`, `eps` and `momentum` describe the app's optimizer."""
+    if reference := [node for _, node in walk(chain) if label(node).startswith(f"{LABEL}.")]:
+        words = {word: group.pop(word) for word in ("betas", "eps", "momentum") if word in group}
+        for node in reference:
+            for word in words.keys() & node.words.keys():
+                overrides.setdefault(label(node), {}).update(word_fields(node, word, words[word]))
 
 
 def _node_settings(rules: Sequence[GroupRule], chain: Chain) -> dict[str, dict[str, Any]]:

@@ -164,7 +164,7 @@ def test_a_job_under_the_released_drop_in_goes_on_as_it_would_have(preset):
     for steps in ([3], [4, 5]):  # It also outlasts another save.
         model = Mixture()
         optimizer = dropped_in(preset, model)
-        assert ("lr_like" in optimizer.spec.keywords) == (preset in ("soap", "lion", "muon"))
+        assert ("lr_like" in optimizer.spec.keywords) == (preset not in ("adamw", "sgd", "prodigy"))
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         found = train(model, optimizer, steps)

@@ -158,7 +158,7 @@ def test_a_matrix_method_is_fitted_as_the_manual_says(host, preset, overrides, e
             "adan",
             {"lr": 1e-4, "lr_like": "adamw"},
         ),
-        (ADAMW, "dog", {"lr": 1}),
+        (SGD, "dog", {"lr": 1, "wd": 0.01}),
         (ADAMW | {"betas": [0.5, 0.9]}, "adamw", {"lr": 2e-4, "betas": [0.5, 0.9], "wd": 0.01}),
         (
             {"_target_": "optzero.Optimizer", "preset": "lion", "lr": 1e-4},
@@ -289,7 +289,7 @@ SCHEDULERS = {
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 @pytest.mark.parametrize(
     ("host", "preset", "level"),
-    [(ADAMW, "prodigy", 1), (ADAMW, "dog", 1), (ADAMW, "adadelta", 1), (PRODIGY, "adamw", 1e-3)],
+    [(ADAMW, "prodigy", 1), (ADAMW, "adadelta", 1), (PRODIGY, "adamw", 1e-3)],
 )
 def test_a_scheduler_gives_the_shape_and_the_preset_the_level(host, preset, level, scheduler):
     ours = factory(host, preset)([weights().requires_grad_()])
@@ -306,16 +306,74 @@ def test_a_scheduler_gives_the_shape_and_the_preset_the_level(host, preset, leve
     assert rates[ours] == pytest.approx([level * share for share in shape])
 
 
+@pytest.mark.parametrize(
+    ("host", "preset", "level"),
+    [
+        ({"_target_": "torch.optim.Adam", "lr": 1.0}, "prodigy", 1),
+        ({"_target_": "some.Yogi", "lr": 2.0}, "adamw", 1e-3),
+        (ADAMW, "dog", 1),
+    ],
+)
+def test_where_no_warm_up_can_be_followed_the_decay_still_is(host, preset, level):
+    """Noam's schedule multiplies an `lr` of 1, which says nothing of its peak. DoG needs none."""
+    optimizer = factory(host, preset)([weights().requires_grad_()])
+    scheduler = lr_scheduler.LambdaLR(optimizer, lambda s: 0.01 * min(s / 8, max(s, 1) ** -0.5))
+    for step in range(10):
+        moved(optimizer, [step])
+        expected = level * min(1, 2 / step**0.5) if step else 0
+        assert optimizer.hyperparameters()[0]["lr"] == pytest.approx(expected)
+        scheduler.step()
+
+
+@pytest.mark.parametrize("preset", ["dog", "adadelta", "rprop"])
+def test_a_decoupled_decay_shrinks_the_weights_as_it_did(preset):
+    def shrunk(make):
+        param = weights().requires_grad_()
+        param.grad = torch.zeros_like(param)
+        make([{"params": [param], "weight_decay": 0.1}]).step()
+        return param
+
+    theirs = shrunk(functools.partial(torch.optim.AdamW, lr=ADAMW["lr"]))
+    torch.testing.assert_close(shrunk(factory(ADAMW, preset)), theirs, rtol=1e-12, atol=0)
+
+
+def test_a_penalty_stays_a_penalty():
+    host = {"_target_": "torch.optim.Adam", "lr": 2e-4, "weight_decay": 0.1}
+    ours = factory(host, "adadelta")([weights().requires_grad_()])
+    theirs = torch.optim.Adadelta([weights().requires_grad_()], weight_decay=0.1)
+    torch.testing.assert_close(moved(ours), moved(theirs))
+
+
+@pytest.mark.parametrize("preset", ["adamw", "adagrad", "rmsprop"])
+@pytest.mark.parametrize("source", ["group", "scheduler"])
+def test_a_momentum_that_the_apps_code_gives_sizes_the_steps(source, preset):
+    def last_step(make):
+        param = torch.ones(4, dtype=torch.float64, requires_grad=True)
+        optimizer = make([{"params": [param]} | ({"momentum": 0.9} if source == "group" else {})])
+        scheduler = source == "scheduler" and lr_scheduler.OneCycleLR(optimizer, 0.1, 2000)
+        for _ in range(150):
+            before, param.grad = param.detach().clone(), torch.ones_like(param)
+            optimizer.step()
+            if scheduler:
+                scheduler.step()
+        return (before - param).mean().item()
+
+    theirs = last_step(functools.partial(torch.optim.SGD, lr=0.1))
+    ours = last_step(factory({"_target_": "torch.optim.SGD", "lr": 0.1}, preset))
+    assert ours == pytest.approx(theirs, rel=0.05)  # Sizes are smoothed, so they lag a little.
+
+
 @pytest.mark.parametrize("preset", ["prodigy", "dog", "adadelta"])
 def test_a_preset_that_sizes_its_steps_trains_under_one_cycle(preset):
     def final_loss(make, **cycle):
         model, data = network(), batches(1) * 100
         optimizer = make(model.parameters())
-        train(model, optimizer, data, lr_scheduler.OneCycleLR(optimizer, total_steps=101, **cycle))
+        train(model, optimizer, data, lr_scheduler.OneCycleLR(optimizer, total_steps=100, **cycle))
         return loss_of(model, data[0]).item()
 
-    host = ADAMW | {"weight_decay": 0.0}
-    right = final_loss(optzero.Spec(preset=preset), max_lr=1, cycle_momentum=preset == "prodigy")
+    host, cycle = ADAMW | {"weight_decay": 0.0}, {"cycle_momentum": preset == "prodigy"}
+    cycle |= {"div_factor": 1, "final_div_factor": 25e4} if preset == "dog" else {}
+    right = final_loss(optzero.Spec(preset=preset), max_lr=1, **cycle)
     assert final_loss(factory(host, preset), max_lr=3e-3) == pytest.approx(right, rel=1e-6)
     assert right < 0.9 * loss_of(network(), batches(1)[0]).item()
 

@@ -68,6 +68,7 @@ ADAM = {"_target_": "torch.optim.Adam", "lr": 0.01, "betas": [0.8, 0.95]}
 NESTEROV = {"_target_": "torch.optim.SGD", "lr": 0.05, "momentum": 0.8, "nesterov": True}
 DROP_INS = {
     "soap": ADAM,
+    "soap_muon": ADAM,
     "lion": ADAM,
     "adamw": ADAM,
     "muon": NESTEROV,

@@ -36,7 +36,7 @@ LR_FACTOR = "lr_factor"
 """A group's key that multiplies its `lr`. Unlike a scale, it may change at any step."""
 
 FLAGS = ("maximize", "capturable", "differentiable")
-_READ = (*WORDS, *FLAGS)
+_READ = (*WORDS, *FLAGS, "max_momentum")
 
 
 @dataclass(frozen=True, eq=False)
@@ -238,7 +238,9 @@ class Hyperparameters:
         nodes = []
         for group in groups:
             try:
-                own = {} if site.in_solver else dict(zip(_READ, words[group], strict=True))
+                own = dict(zip(_READ, words[group], strict=True))
+                if site.in_solver:
+                    own = _cycled(site.node, own) if ".like." in site.path else {}
                 nodes.append(in_group(site.node, own, self._groups[group].overrides))
             except ConfigError as error:
                 place = ("param_groups", group, label(site.node))
@@ -249,6 +251,19 @@ class Hyperparameters:
                 if value != getattr(nodes[0], name):
                     raise _disagreement(site, name)
         return nodes[0]
+
+
+def _cycled(node: Node, group: Mapping[str, Any]) -> dict[str, Any]:
+    """The momentum that `OneCycleLR` or `CyclicLR` would give a node of a `Graft`'s reference.
+
+    It has a say in how far the reference steps: under SGD, by a factor of ten or more.
+    """
+    momentum = group["betas"][0] if group["betas"] else group["momentum"]
+    if group["max_momentum"] is None:
+        return {}
+    if "betas" in node.words:
+        return {"betas": (momentum, *word_value(node, "betas")[1:])}
+    return {"momentum": momentum}
 
 
 def _differ_in_slots(node: Node, other: Node) -> bool:

@@ -14,6 +14,7 @@ from optzero.config.resolve.routes import needs_lr
 from optzero.core.errors import ConfigError
 from optzero.core.kinds import Pointwise
 from optzero.core.node import WORDS, Chain, walk
+from optzero.nodes.weight_decay.weight_decay import WeightDecay
 
 _IN_TORCH = {name.lower(): name for name in torch_optim.NODES}
 _POINTWISE = ("adabelief", "ademamix", "adopt", "adan", "laprop", "lion")
@@ -101,6 +102,20 @@ class Replaced:
             return None
         # AdamW trains nothing at 1, which is the `lr` of methods that find their own step size.
         return None if not self.is_known and _is_number(lr) and lr >= 1 else lr
+
+    @property
+    def lr_is_a_unit(self) -> bool:
+        """Whether its `lr` is too large for a rate, as the 1 that Noam's schedule multiplies."""
+        lr = self.settings.get("lr", 0)
+        takes_large = self._has_other_units or self._resembles in ("sgd", "adagrad")
+        return _is_number(lr) and lr >= 1 and not takes_large
+
+    @property
+    def decay_is_a_penalty(self) -> bool:
+        """Whether its weight decay is added to the gradient, and not taken off the weights."""
+        if self.in_torch:
+            return "WeightDecay" in torch_optim.route(self.in_torch, self.settings)[:-1]
+        return isinstance(self._chain[0], WeightDecay) if self._chain else False
 
     @cached_property
     def reference(self) -> tuple[str, str | dict[str, Any]]:

@@ -47,12 +47,15 @@ def follow_level(groups: Sequence[dict[str, Any]], blueprint: Blueprint) -> None
     announced = max(float(group.get("max_lr", 0)) for group in groups)
     for group in groups:
         start = float(group.get("initial_lr", group["lr"]))
-        peak = group[_PEAK] = max(group.get(_PEAK, 0.0), start, float(group["lr"]))
+        highest = group[_PEAK] = max(group.get(_PEAK, 0.0), float(group["lr"]))
         least = theirs if start > ours else min(theirs, ours)
-        if peak in of_rules and not announced:  # The config's `groups` gave it, for the preset.
-            group[LR_FACTOR] = 1.0
+        if max(start, highest) in of_rules and not announced:  # `groups` gave it, for the preset.
+            peak = ours
+        elif blueprint.host.warm_up:
+            peak = announced or max(least, start, highest)
         else:
-            group[LR_FACTOR] = ours / (announced or max(least, peak))
+            peak = highest or ours
+        group[LR_FACTOR] = ours / peak
 
 
 def further_iterations(blueprint: Blueprint, stops: Mapping[str, tuple[str, str]]) -> Iterator[int]:

@@ -27,6 +27,7 @@ _CHAIN = ("preset", "chain", "nodes")
 _OURS = {*Options.model_fields, *STRUCTURE, *IGNORED} - {"lr", *WORDS}
 _ADAMS = ("adam", "adamw")
 _WRAPPED = ("optimizer_class", "base_optimizer", "optimizer")
+_USUAL_LR = 1e-3
 _LEAST_LR = 0.01
 """A preset that finds its own step size stalls at an `lr` below this: it was meant for the app."""
 
@@ -120,11 +121,18 @@ def _other_method(config: Config, host: Replaced, overridden: set[str]) -> Confi
         made = _at_hosts_rate(made, host)
     else:
         made = _at_own_rate(made, host)
-    # As a penalty on the loss, AdamW's default would be many times too strong.
-    is_penalty = "lr_like" not in made and base["chain"][0] in ("WeightDecay", "L2Penalty")
-    if made.get("weight_decay") is None and not is_penalty:
+        if made.get("chain", base["chain"])[0] == "WeightDecay" and not host.decay_is_a_penalty:
+            made["chain"] = _with_decay_last(made.get("chain", base["chain"]), made["lr"], host)
+    # A solver can only add it to the loss, where AdamW's default would be many times too strong.
+    if made.get("weight_decay") is None and base["chain"][0] != "L2Penalty":
         made["weight_decay"] = host.settings.get("weight_decay", 0.0)
     return _fitted_to_betas(made)
+
+
+def _with_decay_last(chain: list[Any], lr: float, host: Replaced) -> list[Any]:
+    """The chain with a decay that shrinks the weights by as much in a step as the app's did."""
+    theirs = host.rate if host.rate and not host.lr_is_a_unit else _USUAL_LR
+    return [*chain[1:], {"StepSize": lr / theirs}, "WeightDecay", {"StepSize": theirs / lr}]
 
 
 def _at_hosts_rate(config: Config, host: Replaced) -> Config:
@@ -159,6 +167,9 @@ def _at_own_rate(config: Config, host: Replaced) -> Config:
     record: Config = {"lr": usual if _is_rate(usual) else 1.0}
     meaning += ", and a scheduler gives only its shape"
     chain = resolve(preset(config["preset"])).blueprint.chain
+    # DoG's steps grow from almost nothing by themselves, and under a warm-up they never get going.
+    if host.lr_is_a_unit or config["preset"] == "dog":
+        record["warm_up"] = False
     if host.is_lbfgs and any_has(chain, Trait.PROBES):
         record["iterations"] = host.settings["max_iter"]
         meaning += f". A step takes up to {record['iterations']} iterations, each with a search"
