@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def uploaded(host: Tensor, device: torch.device) -> Tensor:
-    """A tensor of the host's on a device. The host does not wait, and may change it at once.
+    """A tensor of the host's on a device. The host does not wait for the copy.
 
     CUDA may wait for its stream before it copies ordinary memory. Torch keeps pinned memory from
     reuse until the copy has been made.

@@ -13,6 +13,8 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import optzero
 from optzero.core.kinds import Pointwise, Proximal
@@ -20,10 +22,12 @@ from optzero.engine.fused import kernels
 from optzero.engine.fused.gpu import driver, formulas, source
 from optzero.testing.problem import Run
 from tests.engine.presets import POINTWISE_PRESETS
+from tests.engine.ranks import mesh, spawn, weights
 
 if not (find_spec("triton") or os.environ.get("OPTZERO_TEST_TRITON")):
     pytest.skip("needs Triton: run scripts/test-torch newest", allow_module_level=True)
 
+from scripts.benchmarks.launches import ROWS, counted
 from scripts.benchmarks.pretended_gpu import pretended
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gpu")]
@@ -233,6 +237,19 @@ def test_changing_gradients_give_the_eager_steps_and_resume_exactly(name):
     torch.testing.assert_close(ours, advance(params, optzero.build(params, config), range(4), idle))
 
 
+def test_a_monitor_sees_what_it_does_on_the_eager_path():
+    def metrics(**options):
+        params = start(torch.float64)
+        optimizer = optzero.build(params, preset="lamb", monitor=1, **options)
+        advance(params, optimizer, range(2))
+        return dict(optimizer.monitor().metrics)
+
+    with pretended(compiles=False) as launches:
+        ours = metrics(compile=True)
+    norms = {name: value for name, value in metrics().items() if "norm" in name}
+    assert launches and norms and {name: ours[name] for name in norms} == pytest.approx(norms)
+
+
 def test_sparse_gradients_move_only_their_rows():
     def run(**options):
         table, bias = params = start(shapes=[(300, 64), (64,)])
@@ -248,6 +265,82 @@ def test_sparse_gradients_move_only_their_rows():
         ours = run(compile=True)
     assert launches[-1].table[:, 1].tolist() == [64]
     torch.testing.assert_close(ours, run(compile=False))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_matched_rates_take_the_eager_steps(dtype):
+    def run(**options):
+        params = start(dtype)
+        optimizer = optzero.build(params, preset="adam", lr=0.1, lr_like="sgd", **options)
+        advance(params, optimizer, [0], place=transposed)
+        return advance(params, optimizer, [1, 2], lambda step, index: step == index)
+
+    with pretended() as launches:
+        ours = run(compile=True)
+    assert "optzero_gather" in {launch.kernel.__name__ for launch in launches}
+    assert ((ours - run(compile=False)).abs() > 1e-5).sum() <= 2
+
+
+def test_the_launches_of_matched_rates_do_not_grow_with_the_tensors():
+    few, many = (counted(model, *ROWS["lion, lr_like: adamw"]) for model in ("transformer", "gpt2"))
+    assert many.kernels == few.kernels <= 5 and many.others <= few.others + 4 <= 30
+
+
+# What a step must read and write of weights, gradients and two moments; and the moments.
+BYTES = {
+    "adamw": (4 * 4 + 3 * 4, 8),
+    "adamw, all in bfloat16": (4 * 2 + 3 * 2, 4),
+    "adamw_8bit, bfloat16 weights": (3 * 2 + 4 * (1 + 2 / 64), 2 * (1 + 2 / 64)),
+}
+
+
+@pytest.mark.parametrize("row", BYTES)
+def test_on_gpt2_one_kernel_moves_and_keeps_only_the_bytes_that_it_must(row):
+    own = counted("gpt2", *ROWS[row])
+    assert own.kernels == 1 and own.others <= 2
+    assert (own.moved, own.kept) == pytest.approx(BYTES[row], abs=0.01)
+
+
+ON_SHARDS = {
+    "lamb": {"preset": "lamb"},
+    "prodigy": {"preset": "prodigy"},
+    "muon_hyperball": {"preset": "muon_hyperball"},
+    "matched": {"preset": "adam", "lr": 0.01, "lr_like": "sgd"},
+}
+
+
+def network_trained(config, wrap=lambda model: model, **options):
+    """One matrix shards unevenly, and the last layer leaves a rank nothing."""
+    torch.manual_seed(0)
+    model = wrap(nn.Sequential(nn.Linear(3, 70), nn.Linear(70, 71), nn.Linear(71, 1)).double())
+    optimizer = optzero.build(model, config, **options)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(torch.randn(8, 3).double()).square().mean().backward()
+        optimizer.step()
+    return weights(model)
+
+
+def on_a_rank(config, broken=False):
+    with pretended(compiles=False) as launches, pytest.MonkeyPatch.context() as patches:
+        if broken and torch.distributed.get_rank():
+            patches.setattr(kernels, "kernel_under", lambda *_: None)
+        wrap = partial(fully_shard, mesh=mesh(shard=2))
+        return network_trained(config, wrap, compile=True), len(launches)
+
+
+def sharded_cases(folder):
+    cases = {name: partial(on_a_rank, config) for name, config in ON_SHARDS.items()}
+    return cases | {"broken": partial(on_a_rank, ON_SHARDS["lamb"], True)}
+
+
+def test_shards_take_the_steps_of_one_process_even_if_one_rank_has_no_kernels(tmp_path):
+    found = spawn(sharded_cases, 2, tmp_path)
+    for name, config in (ON_SHARDS | {"broken": ON_SHARDS["lamb"]}).items():
+        expected = network_trained(config)
+        for rank, (own, launches) in enumerate(found[name]):
+            torch.testing.assert_close(own, expected)
+            assert bool(launches) != (name == "broken" and rank == 1)
 
 
 def without_a_compiler(monkeypatch):

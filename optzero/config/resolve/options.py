@@ -90,7 +90,7 @@ class Options(Scaled):
         description="How 16-bit weights keep small steps. By default compensated, unless int8.",
     )
     buckets: bool | None = Field(
-        None, description="Whether small tensors are copied together, or read where they are."
+        None, description="Ignored. Configs of earlier releases may have it."
     )
     unknown_keys: Literal["error", "warn"] | None = Field(
         None, description="Whether keys left by another optimizer are an error, or are dropped."

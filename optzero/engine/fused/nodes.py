@@ -23,9 +23,9 @@ from optzero.core.slots import Slot
 from optzero.core.state import PointwiseState, ProximalState
 from optzero.engine.fused import kernels
 from optzero.engine.fused.passes import FusedNode, Needs, Trial
+from optzero.engine.fused.sample import Sampler, samples
 from optzero.engine.fused.scalars import TensorsAsNumbers
 from optzero.engine.lists import grouped
-from optzero.engine.stages.sample import Sampler, samples
 from optzero.engine.stages.stage import Runtime, Stage, runs_as
 from optzero.engine.state import codes
 from optzero.engine.state.hyperparameters import Site

@@ -47,8 +47,6 @@ class Runtime:
     compiled: bool
     watched: bool = field(default=True, kw_only=True)
     """Whether a monitor sees these stages. It cannot see those that only some ranks run."""
-    buckets: bool = field(default=True, kw_only=True)
-    """Whether fused stages copy small tensors together, or read every tensor where it is."""
     sparse: bool = field(default=False, kw_only=True)
     """Whether an update may be sparse."""
     lr_paths: set[str] = field(default_factory=set, kw_only=True)

@@ -2,12 +2,14 @@
 
 import hashlib
 import linecache
+from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from optzero.engine.devices import uploaded
 
@@ -22,9 +24,24 @@ from triton.language.extra import libdevice
 _OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
 
 
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
 def serves(device: torch.device) -> bool:
     """Whether Triton's kernels run on a device."""
-    return device.type in DEVICES and find_spec("triton") is not None
+    return device.type in DEVICES and _has_triton()
+
+
+def reaches(tensors: Sequence[Any], sizes: list[int], device: torch.device) -> bool:
+    """Whether these are plain tensors of these sizes on a device. A kernel cannot check that.
+
+    A subclass may wrap its values, and have no address.
+    """
+    plain = {Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
+    here = plain and {tensor.device for tensor in tensors} == {device}
+    return here and list(map(Tensor.numel, tensors)) == sizes
 
 
 @cache

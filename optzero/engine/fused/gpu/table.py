@@ -14,6 +14,7 @@ from optzero.core.state import Measure
 from optzero.engine.distributed.sharding import folded
 from optzero.engine.fused import kernels
 from optzero.engine.fused.blocks import Block, BlockState, Slots
+from optzero.engine.fused.gpu import driver
 from optzero.engine.fused.gpu.kernel import Argument, Grid, Kernel, build
 from optzero.engine.fused.launches import Group, Launch
 from optzero.engine.fused.passes import POSITION, SHIFT, Pass, Pause
@@ -23,8 +24,7 @@ from optzero.engine.state import dither
 from optzero.engine.state.rounding import ROUNDING
 from optzero.engine.torch_compat import copy_all
 
-_dtype, _device = attrgetter("dtype"), attrgetter("device")
-_PLAIN = {Tensor, torch.nn.Parameter}  # A subclass may wrap its values, and have no address.
+_dtype = attrgetter("dtype")
 
 
 def joined(launches: Sequence[Launch]) -> list[Launch]:
@@ -74,6 +74,8 @@ class Table(Launch):
         )
         first = self._launches[0]
         super().__init__(first.group, block, first.coefficients, first._shared, first._dither)
+        plain = all(type(slot) is Tensor for own in blocks for slot in own.state.tensors())
+        self._compiles = plain and block.size > 0
         self._grid = Grid(block.sizes, block.device)
         places: dict[Any, int] = {}
         self._places = [places.setdefault(own.coefficients, len(places)) for own in self._launches]
@@ -99,7 +101,7 @@ class Table(Launch):
     def run(self, totals: Sequence[Tensor], pause: Pause | None) -> list[Any]:
         block, loaded, self._loaded = self.block, self._loaded, None
         assert loaded is not None
-        streams = self._gathered(loaded) if block.size and not callable(pause) else None
+        streams = self._gathered(loaded) if self._compiles and not callable(pause) else None
         kernel = streams and self._kernel_on(streams, totals, loaded.last)
         if not (streams and kernel):
             return self._one_by_one(loaded, totals, pause)
@@ -136,11 +138,7 @@ class Table(Launch):
         if loaded.weights:
             named["param"] = block.weights
         for name, parts in named.items():
-            # Any other address would be read as if it were right, or crash the device.
-            plain = _PLAIN.issuperset(map(type, parts)) and set(map(_device, parts)) == {
-                block.device
-            }
-            if not (plain and list(map(Tensor.numel, parts)) == block.sizes):
+            if not driver.reaches(parts, block.sizes, block.device):
                 return None
             if len(set(map(_dtype, parts))) > 1:
                 parts = [part.to(block.dtype) for part in parts]

@@ -16,6 +16,8 @@ from optzero.core.slots import full
 from optzero.core.space import Tensors
 from optzero.engine.distributed import Sharding
 from optzero.engine.distributed.grid import Grid
+from optzero.engine.fused.gpu import driver
+from optzero.engine.fused.gpu.gather import gathered
 from optzero.engine.lists import grouped
 from optzero.engine.stages.stage import Runtime, Stage, runs_as
 from optzero.engine.stages.subspace import Map, Subspace
@@ -33,6 +35,7 @@ def samples(node: Node) -> bool:
 class _Entries(NamedTuple):
     """Where a tensor's sample lies on this rank."""
 
+    spread: Tensor | None  # For each entry of the whole sample, its index here, or else -1.
     indices: Tensor | None  # Into the flat tensor or shard. None takes all of a small one.
     places: Tensor | None = None  # For a shard: where those entries belong in the whole sample,
     length: int = 0  # and how long that is.
@@ -58,7 +61,13 @@ class Sampler(Stage):
             lambda i: (params[i].sharding, params[i].dtype, params[i].device),
         )
 
-        unwatched = replace(runtime, watched=False, buckets=True)
+        self._on_gpu = [
+            index
+            for index, (param, own) in enumerate(zip(params, self._entries, strict=True))
+            if runtime.compiled and own.spread is not None and driver.serves(param.device)
+        ]
+
+        unwatched = replace(runtime, watched=False)
         self._like = runtime.bind(unwatched, node.like, self._samples, f"{site.path}.like.", True)
         self.predicts = self._works_by_entry(unwatched)
         """Whether the factors can be found without the direction of the whole tensors."""
@@ -104,7 +113,7 @@ class Sampler(Stage):
 
     def _take(self, *inputs: Tensors) -> list[Tensors]:
         """The samples of several inputs. Ranks exchange theirs for all of them at once."""
-        taken = [list(map(_take, tensors, self._entries, self.params)) for tensors in inputs]
+        taken = list(map(self._take_here, inputs))
         for members in self._sharded:
             found = [
                 (own, i, part) for own in taken for i in members if (part := own[i]) is not None
@@ -115,6 +124,19 @@ class Sampler(Stage):
                 for (own, index, _), whole in zip(found, wholes, strict=True):
                     own[index] = whole
         return list(taken)
+
+    def _take_here(self, tensors: Sequence[Any]) -> list[Tensor | None]:
+        """This rank's part of each sample. A GPU takes those of one dtype in one launch."""
+        params, found = self.params, dict[int, Tensor]()
+        reached = (i for i in self._on_gpu if _lies_flat(tensors[i], params[i]))
+        for alike in grouped(
+            reached, lambda i: (tensors[i].dtype, params[i].dtype, params[i].device)
+        ):
+            places: list[Any] = [self._entries[index].spread for index in alike]
+            samples = gathered([tensors[index] for index in alike], places, params[alike[0]].dtype)
+            found.update(zip(alike, samples or (), strict=False))
+        each = enumerate(zip(tensors, self._entries, params, strict=True))
+        return [found[index] if index in found else _take(*own) for index, own in each]
 
     def _bind_direction(self, runtime: Runtime, samples: Sequence[Param]) -> Stage:
         site: Any = self._site
@@ -129,6 +151,10 @@ class Sampler(Stage):
         scratch = runtime.store.scratch()
         trial = self._bind_direction(replace(runtime, store=scratch), self._samples)
         return not any(stage.measures for stage in trial.descendants(Stage))
+
+
+def _lies_flat(tensor: Any, param: Param) -> bool:
+    return driver.reaches([tensor], [param.size], param.device) and bool(tensor.is_contiguous())
 
 
 def _norms(samples: list[Any]) -> Tensor:
@@ -156,20 +182,22 @@ def _entries(
     )
     indices = bounds[:-1] + draws % bounds.diff()
     if not grid or not (boxes := grid.boxes(shape, sharding)):
-        return _Entries(indices.to(device) if count < size else None)
+        indices = indices.to(device)
+        return _Entries(None if grid else indices, indices if count < size else None)
     here, within = torch.ones_like(indices, dtype=torch.bool), torch.zeros_like(indices)
     axes = zip(torch.unravel_index(indices, shape), *boxes[grid.here], strict=True)
     for coordinate, start, length in axes:
         here &= (start <= coordinate) & (coordinate < start + length)
         within = within * length + coordinate - start
-    return _Entries(within[here].to(device), here.nonzero()[:, 0].to(device), count)
+    spread, indices, places = within.where(here, -1), within[here], here.nonzero()[:, 0]
+    return _Entries(spread.to(device), indices.to(device), places.to(device), count)
 
 
 def _take(tensor: Tensor | None, entries: _Entries, param: Param) -> Tensor | None:
     """A tensor's sample. That of a shard has zeros for the entries of other ranks."""
     if tensor is None:
         return None
-    indices, places, length = entries
+    _, indices, places, length = entries
     if places is None and param.sharding and Grid.of(param.sharding):  # Its shards are no boxes.
         tensor = param.sharding.gather(tensor, param.whole_shape)
     sample = tensor.flatten() if indices is None else tensor.take(indices)
