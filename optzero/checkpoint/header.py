@@ -29,7 +29,7 @@ from optzero.model.groups import KEY, note_of
 FORMAT = 2
 _OPTIONS = ("lr", "seed", "state_dtype", "rounding", "lr_scale", "total_steps")
 UNNAMED = "<unregistered function>"
-IDENTITY = ("role", "names", "modules", "stacked", "transposed")
+IDENTITY = ("role", "names", "modules", "stacked", "transposed", "no_decay")
 """What the header keeps of a `ParamInfo`: all that routes and layouts can depend on."""
 
 Groups = Sequence[Mapping[str, Any]]
