@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -40,10 +41,20 @@ class Bounds:
     @classmethod
     def around(cls, point: Tensor, lower: Tensor, upper: Tensor) -> "Bounds":
         """The bounds on a step from `point`, rounded outwards so that a step can end on one."""
-        least, most = (point - upper).clamp(max=0), (point - lower).clamp(min=0)
-        endless = torch.full_like(point, math.inf)
-        least = least.where(point - least >= upper, least.nextafter(-endless))
-        return cls(least, most.where(point - most <= lower, most.nextafter(endless)))
+        outwards = 1 + torch.finfo(point.dtype).eps
+        least, most = (point - upper).clamp_(max=0), (point - lower).clamp_(min=0)
+        return cls(least.mul_(outwards), most.mul_(outwards))
+
+    @cached_property
+    def inside(self) -> Tensor:
+        """A mask of the variables that are on neither bound."""
+        return self.least.bool() & self.most.bool()
+
+    @cached_property
+    def _cone(self) -> list[Tensor]:
+        """The bounds on a direction: zero on a side where there is no room, and else none."""
+        sides = self.least, self.most
+        return [(side * math.inf).nan_to_num_(0, math.inf, -math.inf) for side in sides]
 
     def clamp(self, step: Tensor) -> Tensor:
         """The nearest step within the bounds."""
@@ -56,12 +67,12 @@ class Bounds:
 
     def projected(self, direction: Tensor) -> Tensor:
         """A direction or a gradient, with zeros where it pushes against a bound."""
-        return direction.where(self.free(direction), 0)
+        return direction.clamp(*self._cone)
 
     def reach(self, direction: Tensor, step: Tensor | float = 0.0) -> float:
         """The multiple of a direction that, after `step`, is sure to meet the first bound."""
-        room = (self.most.where(direction > 0, self.least) - step) / direction
-        nearest = float(room.where(direction != 0, math.inf).min())
+        room = ((self.most - step) / direction).maximum((self.least - step) / direction)
+        nearest = float(room.nan_to_num_(math.inf, math.inf).amin())  # NaN is from `0 / 0`.
         return nearest * (1 + 4 * torch.finfo(direction.dtype).eps)
 
     def newton_step(

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import torch
 
+from optzero.engine.closure.call import takes_backward
 from optzero.engine.engine import Engine
 from optzero.minimization.result import Reason
 
@@ -30,7 +30,6 @@ class Budget:
     def counted(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         """The closure, made to raise `Spent` in place of a call that is over the budget."""
 
-        @wraps(closure)  # So that an argument `backward` still shows.
         def call(**flag: bool) -> Any:
             if self.calls == self._max_evals:
                 raise Spent("max_evals")
@@ -39,7 +38,7 @@ class Budget:
             self.calls += 1
             return closure(**flag)
 
-        return call
+        return (lambda backward: call(backward=backward)) if takes_backward(closure) else call
 
     def _is_late(self) -> bool:
         """By the clock of any rank, since all must leave a step together."""

@@ -151,8 +151,8 @@ class _Run:
                 before, self.here = self.here, after
                 stops = [why for why, _ in optimizer._binding.run_info.stops.values()]
                 reason = test.verdict(before, after, stops)
-                is_open = reason in (None, "stalled")
-                if is_open and stop_short(optimizer._ready(), start, before, after):
+                is_due = reason == "stalled" or not (reason or self.steps % 10)
+                if is_due and stop_short(optimizer._ready(), start, before, after):
                     self.here = read()
                     reason = test.resume(self.here)
             except Spent as spent:

@@ -230,3 +230,19 @@ def test_a_bound_on_which_the_derivative_is_infinite(preset, start, slope, upper
     expected = [0, 0.85] if slope < 0 else [0.09, 1]
     assert [under_root().item(), x[1].item()] == pytest.approx(expected, abs=1e-6)
     assert result.converged
+
+
+def test_lbfgs_steps_as_if_the_variables_that_rest_on_bounds_were_not_there():
+    """Their gradients change with the others, which must not count as curvature."""
+    torch.manual_seed(0)
+    matrix = torch.randn(12, 8, dtype=torch.float64)
+    x, free = variable([0.0] * 8), variable([0.0] * 5)
+    lower = torch.tensor([-math.inf] * 5 + [0] * 3)
+    optzero.minimize(
+        lambda: (matrix @ x - 1).square().sum() + 1e3 * x[5:].sum(),
+        [x],
+        bounds=[(lower, None)],
+        max_steps=4,
+    )
+    optzero.minimize(lambda: (matrix[:, :5] @ free - 1).square().sum(), [free], max_steps=4)
+    assert x.tolist() == pytest.approx([*free.tolist(), 0, 0, 0], abs=1e-12)

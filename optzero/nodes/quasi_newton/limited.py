@@ -10,6 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from optzero.authoring import (
+    Bounds,
     Curvature,
     SearchRange,
     Slot,
@@ -25,6 +26,9 @@ from optzero.nodes.quasi_newton.secant import (
     rank_one_denominator,
     smooth_part,
 )
+
+_KEPT = 0.25
+"""The share of its descent that a step of LBFGS must keep when it is projected into the bounds."""
 
 
 class LimitedMemory(Secant):
@@ -57,8 +61,12 @@ class LBFGS(LimitedMemory):
     Liu and Nocedal, 1989, in the compact form of Byrd, Nocedal and Schnabel, 1994. A pair without
     positive curvature is skipped. If a search finds no step, the history is dropped.
 
+    Under bounds, `y` leaves out the variables that rest on one, so that `H` is the model of the
+    others, and its step is projected (Bertsekas, 1982).
+
     - Liu and Nocedal, 1989: <https://doi.org/10.1007/BF01589116>
     - Byrd, Nocedal and Schnabel, 1994: <https://doi.org/10.1007/BF01582063>
+    - Bertsekas, 1982: <https://doi.org/10.1137/0320018>
     """
 
     example = {"lr": 1.0, "chain": ["LBFGS", "StrongWolfe"]}
@@ -70,6 +78,8 @@ class LBFGS(LimitedMemory):
 
     def observe(self, update: Tensor, state: WholeVectorState) -> None:
         s, y = self.pair(update, state)
+        if (bounds := state.objective.bounds) is not None:
+            y.mul_(s.bool() | bounds.inside)
         if sy := positive_curvature(s, y):
             # A pair's length does not matter to BFGS. With `sᵀy = 1`, `D` is the identity.
             row, scale = state.pairs % self.history_size, 1 / math.sqrt(sy)
@@ -80,8 +90,8 @@ class LBFGS(LimitedMemory):
         used, last = len(ring), state.products[: state.pairs]
         products = ring @ smooth_part(update, state)
         if sy:
-            # `y` is a difference of inputs, so its products need no further pass over the ring.
-            with_s, with_y = (products - last).mul_(scale).unbind(1)
+            # A whole `y` is a difference of inputs, so it needs no further pass over the ring.
+            with_s, with_y = (ring @ y if bounds else products - last).mul_(scale).unbind(1)
             with_s[row], with_y[row] = 0.0, 1 / state.gamma
             state.yy[:used, row] = state.yy[row, :used] = with_y
             # The inverse of a triangle loses its oldest row, and gains a column.
@@ -93,6 +103,15 @@ class LBFGS(LimitedMemory):
 
     def direction(self, update: Tensor, state: WholeVectorState) -> Tensor:
         return self._inverse_product(update, state.products[: state.pairs], state)
+
+    def within(self, bounds: Bounds, update: Tensor, state: WholeVectorState) -> Tensor:
+        """The projection of the free variables' step, unless the bounds cut most of it off."""
+        slope = bounds.projected(update)
+        target = self._inverse_product(slope, state.ring[: state.pairs] @ slope, state)
+        step = bounds.clamp(target.mul_(slope.bool() | bounds.inside))
+        if float(step @ slope) >= _KEPT * float(target @ slope) > 0:
+            return step
+        return super().within(bounds, update, state)
 
     def curvature(self, state: WholeVectorState) -> Curvature:
         gamma, ring = state.gamma if state.pairs else 1.0, state.ring[: state.pairs]

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from optzero.authoring import Trait, WholeVector, WholeVectorState, number, zeros
+from optzero.authoring import Bounds, Trait, WholeVector, WholeVectorState, number, zeros
 
 
 class Secant(WholeVector):
@@ -41,6 +41,10 @@ class Secant(WholeVector):
             return update * first_scale(update, state)
         if bounds is None or not self.has(Trait.OFFERS_CURVATURE):
             return self.direction(update, state)
+        return self.within(bounds, update, state)
+
+    def within(self, bounds: Bounds, update: Tensor, state: WholeVectorState) -> Tensor:
+        """In place of `direction`, under bounds."""
         return bounds.newton_step(self.curvature(state), update)
 
     def direction(self, update: Tensor, state: WholeVectorState) -> Tensor:

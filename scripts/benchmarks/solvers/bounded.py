@@ -31,7 +31,7 @@ class Run(NamedTuple):
     point: Tensor
 
 
-def run_ours(problem: Problem, preset: str) -> Run:
+def run_ours(problem: Problem, preset: str, max_steps: int = MAX_STEPS) -> Run:
     x = problem.start.clone().requires_grad_()
 
     def closure() -> Tensor:
@@ -40,7 +40,7 @@ def run_ours(problem: Problem, preset: str) -> Run:
 
     bounds = [(problem.lower, problem.upper)]
     result = optzero.minimize(
-        closure, [x], preset=preset, bounds=bounds, max_steps=MAX_STEPS, gtol=GTOL
+        closure, [x], preset=preset, bounds=bounds, max_steps=max_steps, gtol=GTOL
     )
     return Run(result.loss, result.evaluations, x.detach())
 
