@@ -1,7 +1,7 @@
 """Every private name of torch that optzero uses, why, and what happens when it is missing."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
@@ -114,23 +114,35 @@ def trace(function: Callable[..., Any], samples: Sequence[Tensor]) -> fx.GraphMo
 
 
 @contextmanager
-def _whole_registers(wanted: bool) -> Iterator[None]:
-    """Has CPU loops take a whole register of 16-bit values at a time, where they would take half.
+def _faster_loops(halves: bool) -> Iterator[None]:
+    """Mends three slow spots of Inductor's CPU loops. Without that, the results are the same.
 
-    Half a register is stored under a mask, for which the next load has to wait. Without this
-    function, kernels give the same results and take half as long again.
+    It makes a vector of consecutive indices one entry at a time, and reads a float's bits likewise.
+    And if a loop has `halves` (16-bit values), it takes half a register of them, which is stored
+    under a mask for which the next load has to wait.
     """
     from torch._inductor.codegen import cpp
+    from torch._inductor.virtualized import V
 
-    own = getattr(cpp, "get_loop_body_lowp_fp", None)
-    if not (wanted and own):
+    kernel, formulas = (getattr(cpp, name, object) for name in ("CppVecKernel", "CppVecOverrides"))
+    own_arange: Any = getattr(kernel, "arange", None)
+
+    def arange(self: Any, first: Any, stride: Any) -> Any:
+        return V.ops.add(own_arange(self, V.ops.constant(0, first.dtype), stride), first)
+
+    def to_dtype_bitcast(vector: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> str:
+        return f"c10::bit_cast<{V.kernel._get_vec_type(dtype)}>({vector})"
+
+    def get_loop_body_lowp_fp(_body: Any) -> tuple[torch.dtype, bool]:
+        return torch.bfloat16, True  # True: it computes in float32.
+
+    changes: list[tuple[Any, Any]] = [(kernel, arange), (formulas, staticmethod(to_dtype_bitcast))]
+    with ExitStack() as undo:
+        for owner, new in changes + [(cpp, get_loop_body_lowp_fp)] * halves:
+            if old := vars(owner).get(new.__name__):
+                undo.callback(setattr, owner, new.__name__, old)
+                setattr(owner, new.__name__, new)
         yield
-        return
-    cpp.get_loop_body_lowp_fp = lambda _body: (torch.bfloat16, True)  # True: computes in float32.
-    try:
-        yield
-    finally:
-        cpp.get_loop_body_lowp_fp = own
 
 
 def compile_graph(graph: fx.GraphModule, narrow: bool, scratch: list[Tensor]) -> Compiled:
@@ -157,7 +169,7 @@ def compile_graph(graph: fx.GraphModule, narrow: bool, scratch: list[Tensor]) ->
         options |= {"realize_reads_threshold": 0, "max_fusion_size": 1000}
         options["cpp.max_horizontal_fusion_size"] = 1000
     halves = min(fake.dtype.itemsize for fake in fakes if fake.dtype != torch.bool) == 2
-    with tracing(TracingContext(fakes[0].fake_mode)), cache, _whole_registers(halves):
+    with tracing(TracingContext(fakes[0].fake_mode)), cache, _faster_loops(halves):
         run = inductor(graph, fakes, options)
     return _without_wrappers(run, scratch) or (lambda tensors: run(*tensors))
 

@@ -70,7 +70,7 @@ def test_a_value_goes_to_a_neighbour_with_the_odds_that_make_it_right_on_average
     torch.manual_seed(0)
     edges = torch.tensor([1, 1 - 1e-5, 1 + 1e-5, 2 - 2**-23, 2**-14, 3e-8, 1e-6, 0, 0.3])
     values = torch.cat([edges, -edges, torch.randn(40) * 10.0 ** torch.randint(-8, 4, (40,))])
-    every_noise = (torch.arange(-(2**15) + 1, 2**15, 2) / 2**16)[:, None]
+    every_noise = torch.arange(1, 2**16, 2, dtype=torch.int32)[:, None]
     stored = torch.empty(len(every_noise), len(values), dtype=dtype)
     rounding.store(stored, values.expand_as(stored), every_noise)
     below, above = neighbours(values, dtype)
@@ -82,9 +82,9 @@ def test_a_value_goes_to_a_neighbour_with_the_odds_that_make_it_right_on_average
 def test_no_value_of_the_dtype_moves_and_a_kernels_nearest_is_torchs(dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     values = values[~(values.abs() < 1e-35) | (values == 0)]  # There float32 has no bits to spare.
-    for extreme in (-0.5 + 2**-16, 0.5 - 2**-16):
+    for extreme in (1, 2**16 - 1):
         stored = torch.empty_like(values)
-        rounding.store(stored, values.float(), torch.tensor(extreme))
+        rounding.store(stored, values.float(), torch.tensor(extreme).int())
         torch.testing.assert_close(stored, values, rtol=0, atol=0, equal_nan=True)
     ties = (values[:-1].float() + values[1:].float()) / 2
     edges = 1 + torch.arange(-3000, 3000) * 2**-24
@@ -92,8 +92,16 @@ def test_no_value_of_the_dtype_moves_and_a_kernels_nearest_is_torchs(dtype):
         assert torch.equal(rounding._without_last_bits(wide, dtype), wide.to(dtype).float())
 
 
+def test_a_nan_stays_one_whatever_its_bits():
+    nans = torch.tensor([2**31 - 1, -1, 0x7F800001], dtype=torch.int32).view(torch.float32)
+    stored = torch.zeros(3, dtype=torch.bfloat16)
+    for extreme in (1, 2**16 - 1):
+        rounding.store(stored, nans, torch.tensor(extreme).int())
+        assert stored.isnan().all()
+
+
 def test_the_noise_is_even_and_has_no_pattern():
-    values = noise(2**18, start=2**31 - 1000).view(512, 512)
+    values = noise(2**18, start=2**31 - 1000).view(512, 512) / 2**16 - 0.5
     counts = values.histc(16, -0.5, 0.5)
     assert (counts - 2**14).abs().max() < 5 * 2**7
     # Independent entries of variance 1/12 give a largest singular value of 2 sqrt(n / 12).

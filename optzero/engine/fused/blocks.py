@@ -151,9 +151,9 @@ class Block:
 
     def _pieces(self, compiled: bool) -> list[slice]:
         size = sizes_for(self.device).tile
-        if compiled:  # Encoding needs a block's largest entry, and so stores what it encodes.
-            size = 2 * size if self.coded else _KERNEL_TILE
-        if size < _KERNEL_TILE and self.device.type == "cpu":
+        if compiled and not self.coded:  # A kernel that encodes has temporaries too.
+            size = _KERNEL_TILE
+        elif self.device.type == "cpu":
             size *= min(torch.get_num_threads() ** 2, 16)  # More threads need longer calls to pay.
         size = codes.BLOCK * math.ceil(size / codes.BLOCK) if self.coded else size
         return [

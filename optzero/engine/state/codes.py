@@ -23,33 +23,30 @@ SCALE = ".scale"
 """Ends the key of a slot's scales. One that is negative marks a block without signs."""
 
 _DROPPED = 20  # Of the 23 bits after a float32's point.
-_NAN = 0x7FC00000
+_NAN, _SIGN = 0x7FC00000, -(2**31)
 _WORTH_A_CALL = 4096
 
 
 def encoded(values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
     """The codes and the scales of flat values, which fill whole blocks or a part of one."""
     blocks = values.float().view(-1, _width(values))
-    half = 2 ** (_DROPPED - 1)
-    carry = half if noise is None else (noise * 2**_DROPPED).int().add_(half).view(blocks.shape)
+    carry = (2**15 if noise is None else noise.view(blocks.shape)) * 2 ** (_DROPPED - 16)
     levels = (blocks.abs().view(torch.int32).clamp(max=_NAN) + carry) >> _DROPPED
-    signed = blocks.amin(1, keepdim=True) < 0
-    base = (levels.amax(1, keepdim=True) - 255 + 128 * signed.int()).clamp_(min=0)
-    steps = (levels - base).clamp_(min=0)
+    # Reductions and casts go by way of floats, for which alone Inductor has fast CPU code.
+    unsigned = ((blocks < 0).float().sum(1, keepdim=True) == 0).int()
+    base = (levels.float().amax(1, keepdim=True).int() - 127 - 128 * unsigned).clamp_(min=0)
     # Below the range, a momentum becomes zero. A mean square must not, since it divides.
-    unsigned = steps.maximum(levels.clamp(max=1)) - 128
-    codes = steps.where(blocks >= 0, -steps).where(signed, unsigned)
-    return codes.to(torch.int8).view(-1), base.where(signed, ~base).to(torch.int16).view(-1)
+    steps = (levels - base).maximum(levels.minimum(unsigned))
+    codes = ((-steps).where(blocks < 0, steps) - 128 * unsigned).float().to(torch.int8)
+    return codes.view(-1), base.where(unsigned == 0, ~base).to(torch.int16).view(-1)
 
 
 def decoded(codes: Tensor, scales: Tensor) -> Tensor:
     """The float32 values of what `encoded` gave."""
-    blocks, scale = codes.int().view(-1, _width(codes)), scales.int()[:, None]
-    signed = scale >= 0
-    steps = blocks.abs().where(signed, blocks + 128)
-    levels = (steps + scale.where(signed, ~scale)).where(steps > 0, 0)
-    sizes = (levels << _DROPPED).view(torch.float32)
-    return (-sizes).where(signed & (blocks < 0), sizes).view(-1)
+    scale = scales.int()[:, None]
+    steps = codes.view(-1, _width(codes)).float().int() + 128 * (scale < 0).int()
+    levels = steps.abs() + scale.maximum(~scale) * steps.abs().clamp(max=1)
+    return ((levels << _DROPPED) | (steps & _SIGN)).view(torch.float32).view(-1)
 
 
 def _width(flat: Tensor) -> int:

@@ -18,13 +18,13 @@ _FIRST, _SECOND = 0x9E3779B1 - 2**32, 0x85EBCA77 - 2**32
 
 
 def noise(count: int, start: Tensor) -> Tensor:
-    """Numbers spread evenly between -1/2 and 1/2, for `count` entries from the position `start`.
+    """Integers spread evenly between 0 and 2^16, for `count` entries from the position `start`.
 
-    They have 16 bits and are never at an end, so a value that needs no rounding does not move.
+    They are odd, and so never at an end: a value that needs no rounding does not move.
     """
     mixed = (torch.arange(count, dtype=torch.int32, device=start.device) + start) * _FIRST
     mixed = mixed.bitwise_xor_(mixed >> 15).mul_(_SECOND)
-    return (mixed >> 16).bitwise_or_(1).float().mul_(2.0**-16)
+    return (mixed >> 16).bitwise_or_(1).add_(2**15)
 
 
 def positions(values: list[int] | int, device: torch.device) -> Tensor:

@@ -24,7 +24,7 @@ class Rounding(NamedTuple):
     error: Tensor | None = None
     """What earlier steps have lost. It is added back, and replaced by what this step loses."""
     noise: Tensor | None = None
-    """For each entry, a number between -1/2 and 1/2. It is used if there is no `error`."""
+    """For each entry, an integer from `dither.noise`. It is used if there is no `error`."""
 
     def copy(self) -> "Rounding":
         return self if self.error is None else self._replace(error=self.error.clone())
@@ -102,23 +102,25 @@ def _nearest(values: Tensor, dtype: torch.dtype) -> Tensor:
 def _without_last_bits(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Taking values from a large number, and the result from it again, rounds them.
 
-    Masking their bits would be plainer, but Inductor's CPU kernels take three times as long to read
-    those. The large number is an exact product, so fusing that with a sum changes nothing.
+    The large number is an exact product, so fusing that with a sum changes nothing.
     """
     large = _size(values, dtype) * (torch.finfo(dtype).eps / _FLOAT32_EPS)  # Its last bit is a gap.
     return large - (large - values)
 
 
 def _by_chance(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
-    """Float32 values, moved by `noise` times the gap between a dtype's values, and then rounded."""
+    """Float32 values, each rounded to one of its two neighbours in a dtype, as `noise` decides."""
+    if dtype is torch.bfloat16:  # Its bits are the upper half of a float32's.
+        rounded = (values.view(torch.int32) + noise).bitwise_and_(-(2**16)).view(torch.float32)
+        return rounded.where(values == values, values)  # The sum may overflow the bits of a NaN.
     eps, size = torch.finfo(dtype).eps, _size(values, dtype)
-    if dtype is torch.float16:  # Float32 has only 13 more bits, in which the noise could tie.
-        noise = noise * (1 - 2**-12)
+    # Up to half a gap either way. Float32 has only 13 more bits, in which the ends would tie.
+    share = (noise - 2**15).float() * (2.0**-16 * (1 - 2**-12))
     large = size * (eps / _FLOAT32_EPS)
     # This share of a value is 0.6 to 1.25 gaps, so the sum rounds it to exactly one.
     gap = large.add(size, alpha=0.625 * eps).sub_(large)
     shift = 1.5 / _FLOAT32_EPS
-    rounded = values.addcmul(noise, gap).add_(gap, alpha=shift).sub_(gap, alpha=shift)
+    rounded = values.addcmul(share, gap).add_(gap, alpha=shift).sub_(gap, alpha=shift)
     return rounded.where(rounded == rounded, values)  # Infinite and huge values give NaN.
 
 
