@@ -19,11 +19,8 @@ def squared_norms(tensors: Sequence[Tensor]) -> list[float]:
     squares = _squared_norms(tensors, torch.float32)
     if math.isfinite(sum(squares)):
         return squares
-    return _squared_norms(tensors, widest(tensors[0].device))  # Only the sum may have overflowed.
-
-
-def widest(device: torch.device) -> torch.dtype:
-    return torch.float64 if has_float64(device) else torch.float32
+    # It may be only the sum that has overflowed.
+    return _squared_norms(tensors, torch.float64) if has_float64(tensors[0].device) else squares
 
 
 def _squared_norms(tensors: Sequence[Tensor], least: torch.dtype) -> list[float]:

@@ -28,9 +28,16 @@ def name_of(site: Site) -> str:
     return f"{site.path}.{label(site.node)}"
 
 
+def order_of(site: Site) -> list[str]:
+    """A key that sorts nodes as they run: each after its operands."""
+    return [*(part.zfill(4) for part in site.path.split(".")), "~"]
+
+
 def is_clip(node: Node) -> bool:
     """Whether a node passes small updates on as they are, and shortens the others."""
-    return node.has(Trait.CLIPS) and not (node.has(Trait.IGNORES_SCALE) or node.declare((2, 2)))
+    kind = type(node)  # Its fields may be tensors that are being traced.
+    stateless = not kind.slots and kind.declare is Node.declare
+    return stateless and Trait.CLIPS in kind.traits and Trait.IGNORES_SCALE not in kind.traits
 
 
 class Watch:

@@ -394,3 +394,17 @@ def test_a_tensor_that_wraps_its_values_runs_eagerly():
     with pretended(compiles=False) as launches:
         optzero.build([param], chain=[], lr=0.5, compile=True).step()
     assert not launches and torch.equal(param, expected)
+
+
+def test_a_monitor_measures_by_kernel_and_changes_no_step():
+    config = {"preset": "adamw", "prepend": [{"ClipNorm": 1.0}], "lr": 0.1, "compile": True}
+    with pretended() as launches:
+        plain, params = trained(config), start()
+        optimizer = optzero.build(params, config, monitor=3)
+        advance(params, optimizer, range(2))
+        before, earlier = params[0].detach().clone(), len(launches)
+        assert torch.equal(advance(params, optimizer, [2]), plain)
+    assert len(launches) - earlier == 3  # The clip's norm, the monitor's sums, and the step.
+    metrics, ratio = optimizer.monitor().metrics, (params[0] - before).norm() / before.norm()
+    assert metrics["update_ratio/parameter 0"] == pytest.approx(ratio.item(), rel=1e-4)
+    assert metrics["ClipNorm/acted"] == 1

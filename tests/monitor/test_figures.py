@@ -80,6 +80,18 @@ def test_large_tensors_take_the_same_steps_under_kernels_and_rounding(dtype, con
     torch.testing.assert_close(copies(model), copies(twin), rtol=0, atol=0)
 
 
+@pytest.mark.slow
+def test_a_kernel_measures_a_clip_a_constraint_and_an_overflow():
+    weight = nn.Parameter(torch.zeros(400, 400))
+    chain = [{"ClipValue": 1e25}, "Sign", {"Box": {"lower": -0.125, "upper": 1}}]
+    optimizer = optzero.build([weight], chain=chain, lr=0.5, compile=True, monitor=1)
+    weight.grad = torch.full_like(weight, 1e30)
+    optimizer.step()
+    expected = {"0.ClipValue/norm": 400 * 1e25, "ClipValue/acted": 1, "update_norm": 400 * 0.125}
+    assert_reports(optimizer.monitor().metrics, expected)
+    assert optimizer.monitor().first_nan is None
+
+
 def test_a_measured_step_makes_no_tensor_of_a_large_weights_size():
     class Largest(TorchDispatchMode):
         size = 0

@@ -279,7 +279,11 @@ def _shape_of(fused: Sequence[FusedNode]) -> Hashable:
         return one if isinstance(one, str) else ("chain", _shape_of(one))
 
     return tuple(
-        (entry.index, *(each_operand(value, operand) for value in entry.operands.values()))
+        (
+            entry.index,
+            entry.lands,
+            *(each_operand(value, operand) for value in entry.operands.values()),
+        )
         for entry in fused
     )
 

@@ -226,8 +226,6 @@ class Launch:
     def _eagerly(self, run: Pass, pause: Pause | None) -> Any:
         if pause is None:
             return run.finish()
-        if callable(pause):
-            return pause(run, self.block)
         if (bucket := self._bucket) is None or not isinstance(pause, Measure):
             return run.measure()
         if pause.tensorwise:
@@ -239,7 +237,7 @@ class Launch:
         """The kernel for this pass. A kernel can measure only its tile as a whole."""
         bucket, known = self._bucket, self.group.kernels
         if pause is not None and (
-            not isinstance(pause, Measure) or (bucket and (pause.tensorwise or bucket.has_gaps))
+            isinstance(pause, str) or (bucket and (pause.tensorwise or bucket.has_gaps))
         ):
             return None
         key = (pause is None, bucket is None, len(totals), *map(_dtype, self._streams.values()))

@@ -21,6 +21,7 @@ from optzero.engine.lists import each_operand
 from optzero.engine.state import codes, dither, rounding
 from optzero.engine.state.rounding import ROUNDING, Rounding, Stepped, subtract
 from optzero.engine.torch_compat import write_count
+from optzero.engine.watch import is_clip
 
 POSITION, SHIFT = "noise position", "noise shift"
 """The streams whose sum is where a tile's noise starts, if anything is rounded stochastically."""
@@ -45,9 +46,8 @@ class FusedNode:
     """The operands that the node gets as functions."""
 
 
-Pause = Measure | str | Callable[["Pass", Any], None]
-"""What keeps a pass from finishing: a measure; the call of a chain that runs outside, by its name;
-or a function that is handed each tile's pass and its block, to look at."""
+Pause = Measure | str
+"""What ends a pass early: a measure, or the call of a chain that runs outside, by its name."""
 
 
 class _Paused(Exception):
@@ -79,6 +79,7 @@ class Pass:
     _measured: int = 0
     _stepped: Stepped | None = None
     _subtracted: Any = None
+    _ran: dict[int, tuple[Tensor, Tensor]] | None = None  # Each node's input and output.
     _noise: Tensor | None = None
 
     def finish(self) -> None:
@@ -101,14 +102,15 @@ class Pass:
         """This tile's partial result of the next measure, or its argument to the next call.
 
         It changes no state. With `lengths`, each parameter has a result. `present` marks the
-        entries that count.
+        entries that count. If nothing is left to pause for, it measures what a monitor shows.
         """
-        self._dry = True
+        self._dry, self._ran = True, {}
         try:
-            self._start()
+            tensors = self._rehearsed(self._start())
+            pause: Pause = Measure("sum", len(tensors), tensorwise=True)
         except _Paused as found:
             pause, tensors = found.pause, [tensor.to(self.dtype) for tensor in found.tensors]
-        if not isinstance(pause, Measure):
+        if isinstance(pause, str):
             return tensors[0].clone()  # It may be a buffer that the next bucket overwrites.
         kind = "max" if pause.kind == "max" else "sum"
         if present is not None:
@@ -119,13 +121,18 @@ class Pass:
             [torch.segment_reduce(tensor, kind, lengths=lengths, unsafe=True) for tensor in tensors]
         )
 
-    def rehearse(self) -> Tensor:
-        """What `finish` would write to `out`, or subtract from `param`. It changes no state."""
-        self._dry = True
-        result = self._start()
-        if self._stepped is None:
-            return result
-        return self._subtracted + (self._stepped.value - result)
+    def _rehearsed(self, result: Tensor) -> list[Tensor]:
+        """The squares that `rehearsal.py` reads. A total that no measure has taken scales them."""
+        ran, indices = self._ran or {}, range(len(self.nodes))
+        rows = [ran[index][1] if index in ran else torch.zeros_like(result) for index in indices]
+        clips = (index for index in indices if is_clip(self.nodes[index]))
+        rows += [rows[index] - ran[index][0] if index in ran else rows[index] for index in clips]
+        if self._stepped is not None:
+            rows.append(self._subtracted + (self._stepped.value - result))
+        rows = rows or [result]
+        if len(self.totals) > self._measured:
+            rows = [row * self.totals[-1][0] for row in rows]
+        return [row.square() for row in rows]
 
     def _start(self) -> Tensor:
         streams = self.streams
@@ -149,7 +156,9 @@ class Pass:
             if entry.operands:
                 values |= self._operands(entry, streams, update)
             state = entry.state_type(values, slots, self._lazy, self._reduce)
-            update = self.nodes[index].apply(update, state)
+            given, update = update, self.nodes[index].apply(update, state)
+            if self._ran is not None:
+                self._ran[index] = given, update
             if slots is not stored and not self._dry:
                 self._store(stored, slots)
         return update

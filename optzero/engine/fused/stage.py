@@ -76,12 +76,13 @@ class FusedStage(Stage):
             if isinstance(pause, Measure):
                 found = combine(pause, [launch.block for launch in launches], results, plan.entries)
                 totals = [[*own, total] for own, total in zip(totals, found, strict=True)]
-            elif isinstance(pause, str):
+            else:
                 given = flow.with_updates(self._by_parameter(launches, results, active))
                 inputs[pause] = self.space.filled(nodes.called[pause](given).updates)
 
         if watch := self.runtime.watch:
-            rehearse(watch, nodes, active, partial(self._run_pass, launches, inputs, loss, totals))
+            run_pass = partial(self._run_pass, launches, inputs, loss)
+            rehearse(watch, nodes, active, [own.block for own in launches], totals, run_pass)
 
         # The last pass, which changes the state.
         idle = plan.idle_state and list(map(Tensor.clone, plan.idle_state))

@@ -22,7 +22,16 @@ from optzero.engine.engine import Engine
 from optzero.engine.norms import squared_norms
 from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.params import Param
-from optzero.engine.watch import GRADIENT, STEP, WEIGHT, Watch, is_clip, name_of, not_finite
+from optzero.engine.watch import (
+    GRADIENT,
+    STEP,
+    WEIGHT,
+    Watch,
+    is_clip,
+    name_of,
+    not_finite,
+    order_of,
+)
 from optzero.optimizer.monitor.places import Places
 
 _PROBED = 4096  # The most entries that are summed at each step.
@@ -158,8 +167,7 @@ def _suspects(engine: Engine, param: Param) -> list[str]:
     """What can have spoilt a weight: from the last node with good state to the first with bad."""
     suspects = [GRADIENT]
     sites = [Site(node, path) for path, node in walk(engine.chain, solvers=False)]
-    # A node's operands run before it.
-    for site in sorted(sites, key=lambda site: [*(p.zfill(4) for p in site.path.split(".")), "~"]):
+    for site in sorted(sites, key=order_of):
         stage = engine.stages.get(site.path)
         if stage is None or all(own.owner is not param.owner for own in stage.params):
             continue

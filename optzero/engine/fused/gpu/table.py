@@ -101,7 +101,7 @@ class Table(Launch):
     def run(self, totals: Sequence[Tensor], pause: Pause | None) -> list[Any]:
         block, loaded, self._loaded = self.block, self._loaded, None
         assert loaded is not None
-        streams = self._gathered(loaded) if self._compiles and not callable(pause) else None
+        streams = self._gathered(loaded) if self._compiles else None
         kernel = streams and self._kernel_on(streams, totals, loaded.last)
         if not (streams and kernel):
             return self._one_by_one(loaded, totals, pause)
