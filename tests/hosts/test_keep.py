@@ -89,6 +89,8 @@ def test_every_preset_takes_the_rate_or_finds_its_own(preset):
     if any_has(made._blueprint.chain, Trait.MATRICES) and "lr_like" in expected:
         assert made.keywords["lr_like"].items() > expected["lr_like"].items()
         assert (made.keywords["lr"], made.keywords["weight_decay"]) == (5e-4, 0.07)
+    elif preset in ("adadelta", "dog", "rprop"):  # Their decay moves to the end of the chain.
+        assert (made.keywords["lr"], made.keywords["weight_decay"]) == (1, 0.07)
     else:
         assert made == optzero.Spec(preset=preset, weight_decay=0.07, **expected)
 
@@ -400,12 +402,17 @@ def test_a_step_in_the_place_of_torchs_lbfgs_gets_as_far():
     assert ours < 1.5 * theirs < 0.1 * loss_after_one_step(optzero.Spec(preset="lbfgs"))
 
 
-def test_a_group_keeps_its_share_of_the_hosts_rate():
-    groups = [{"params": [weights().requires_grad_()], "lr": 0.1}]
-    groups.append({"params": [weights().requires_grad_()]})
-    optimizer = factory(PRODIGY, "adamw")(groups)
+@pytest.mark.parametrize(
+    ("host", "preset", "rates", "expected"),
+    [
+        (PRODIGY, "adamw", [{"lr": 0.1}, {}], [1e-4, 1e-3]),
+        (ADAMW, "adadelta", [{"lr": 2e-4}, {"lr": 2e-3}], [0.1, 1]),
+    ],
+)
+def test_a_group_keeps_its_share_of_the_hosts_rate(host, preset, rates, expected):
+    optimizer = factory(host, preset)([{"params": [weights().requires_grad_()]} | r for r in rates])
     moved(optimizer, [0])
-    assert [group["lr"] for group in optimizer.hyperparameters()] == pytest.approx([1e-4, 1e-3])
+    assert [group["lr"] for group in optimizer.hyperparameters()] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -180,6 +180,27 @@ def test_a_table_whose_sample_has_no_gradient_still_trains():
     assert table[7].tolist() == pytest.approx([-0.25, -0.25])
 
 
+@pytest.mark.parametrize("preset", ["soap", "soap_muon"])
+def test_a_spike_in_rows_outside_the_sample_is_bounded(preset):
+    """Alone, SOAP's step on this table grows ten thousand times after its first new basis."""
+
+    def largest_step(make):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(20000, 8), nn.Linear(8, 1))
+        optimizer, table, sizes = make(model), model[0].weight, []
+        for rows in torch.randint(20000, (20, 4)):
+            before = table.detach().clone()
+            optimizer.zero_grad()
+            (model(rows)[:, 0] - rows % 2).square().mean().backward()
+            optimizer.step()
+            sizes.append((table.detach() - before).norm())
+        return max(sizes)
+
+    ours = largest_step(optzero.Spec(preset=preset, lr=1e-3, weight_decay=0, lr_like="adamw"))
+    # A sample with no moving entry borrows the other tensors' size, which is loose by its share.
+    assert ours < 20 * largest_step(lambda model: torch.optim.Adam(model.parameters()))
+
+
 def test_torchs_betas_and_a_groups_nodes_do_not_reach_the_reference():
     grads = gradients(8, 6)
     groups = [{"match": {"min_ndim": 2}, "nodes": {"Adam": {"beta2": 0.5}}}]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,8 @@ from optzero.engine.state.hyperparameters import Site
 from optzero.engine.state.params import Param
 from optzero.engine.torch_compat import copy_all
 from optzero.nodes.norms.grafting import Graft
+
+_TABLE_ROWS = 4096  # Of a tensor with more, the sample meets few rows.
 
 
 def samples(node: Node) -> bool:
@@ -85,11 +88,13 @@ class Sampler(Stage):
         """Finds this step's factors. `direction` is needed unless the sampler `predicts`."""
         if self._direction is None:
             assert direction is not None
-            inputs, steps = self._take(flow.updates, direction)
+            parts = self._take_here(flow.updates), self._take_here(direction)
+            squares = list(map(_table_square, direction, self._entries, self.params))
+            inputs, steps, squares = self._joined(*parts, squares)
         else:
-            [inputs] = self._take(flow.updates)
+            inputs = self._take(flow.updates)
         space = self._like.space
-        view = Map(space, flow.active, lambda tensors: self._take(tensors)[0], list)
+        view = Map(space, flow.active, self._take, list)
         sampled = Flow(Subspace(flow.objective, view), inputs)
         if self._direction is not None:
             steps = self._direction(sampled).updates
@@ -99,8 +104,14 @@ class Sampler(Stage):
 
         node: Any = self._site.node
         for (runs, sizes), slots in zip(self._alike, self._factors, strict=True):
-            norms = [_norms([own[i] for i in run for own in outputs]) for run in runs]
-            copy_all(slots, node.factors(torch.cat(norms).view(-1, 2), sizes).unbind())
+            each = [_norms([own[i] for i in run for own in outputs]) for run in runs]
+            norms, true = torch.cat(each).view(-1, 2), None
+            if self._direction is None:
+                true = norms[:, 0].clone()
+                for row, index in enumerate(chain(*runs)):
+                    if (square := squares[index]) is not None:
+                        true[row] = (square[0] * node.sample / self.params[index].whole_size).sqrt()
+            copy_all(slots, node.factors(norms, sizes, true).unbind())
 
     @cached_property
     def _factors(self) -> list[list[Tensor]]:
@@ -111,9 +122,11 @@ class Sampler(Stage):
             for runs, _ in self._alike
         ]
 
-    def _take(self, *inputs: Tensors) -> list[Tensors]:
-        """The samples of several inputs. Ranks exchange theirs for all of them at once."""
-        taken = list(map(self._take_here, inputs))
+    def _take(self, tensors: Tensors) -> Tensors:
+        return self._joined(self._take_here(tensors))[0]
+
+    def _joined(self, *taken: list[Tensor | None]) -> Sequence[Tensors]:
+        """Adds up the ranks' parts, of all these lists in one exchange."""
         for members in self._sharded:
             found = [
                 (own, i, part) for own in taken for i in members if (part := own[i]) is not None
@@ -123,7 +136,7 @@ class Sampler(Stage):
                 wholes = total.split([len(part) for _, _, part in found])
                 for (own, index, _), whole in zip(found, wholes, strict=True):
                     own[index] = whole
-        return list(taken)
+        return taken
 
     def _take_here(self, tensors: Sequence[Any]) -> list[Tensor | None]:
         """This rank's part of each sample. A GPU takes those of one dtype in one launch."""
@@ -155,6 +168,14 @@ class Sampler(Stage):
 
 def _lies_flat(tensor: Any, param: Param) -> bool:
     return driver.reaches([tensor], [param.size], param.device) and bool(tensor.is_contiguous())
+
+
+def _table_square(tensor: Tensor | None, entries: _Entries, param: Param) -> Tensor | None:
+    """This rank's sum of squares of a table, most of which may lie in rows outside the sample."""
+    is_table = math.prod(param.whole_shape[:1]) > _TABLE_ROWS
+    if tensor is None or not is_table or (param.sharding and entries.places is None):
+        return None
+    return torch.linalg.vector_norm(tensor).square().to(param.dtype).view(1)  # type: ignore[no-any-return]
 
 
 def _norms(samples: list[Any]) -> Tensor:

@@ -35,7 +35,7 @@ def needs_attention(blueprint: Blueprint) -> bool:
 
 
 def follow_level(groups: Sequence[dict[str, Any]], blueprint: Blueprint) -> None:
-    """Before a step, gives each group the factor that brings its peak to the preset's `lr`.
+    """Before a step, gives the groups the factor that brings their peak to the preset's `lr`.
 
     The peak is the `max_lr` of `OneCycleLR`. Otherwise it is the highest rate so far, or the
     `lr` that a warm-up is heading for: the app's, unless the rates so far fit the preset's better.
@@ -46,15 +46,17 @@ def follow_level(groups: Sequence[dict[str, Any]], blueprint: Blueprint) -> None
     of_rules = [rule.words.get("lr") for rule in blueprint.groups]
     announced = max(float(group.get("max_lr", 0)) for group in groups)
     for group in groups:
-        start = float(group.get("initial_lr", group["lr"]))
-        highest = group[_PEAK] = max(group.get(_PEAK, 0.0), float(group["lr"]))
-        least = theirs if start > ours else min(theirs, ours)
-        if max(start, highest) in of_rules and not announced:  # `groups` gave it, for the preset.
+        group[_PEAK] = max(group.get(_PEAK, 0.0), float(group["lr"]))
+    tops = [max(float(group.get("initial_lr", 0)), group[_PEAK]) for group in groups]
+    top = max((each for each in tops if each not in (ours, *of_rules)), default=0.0)
+    least = theirs if top > ours else min(theirs, ours)
+    for group, own in zip(groups, tops, strict=True):
+        if own in of_rules and not announced:  # The config's `groups` gave it, for the preset.
             peak = ours
         elif blueprint.host.warm_up:
-            peak = announced or max(least, start, highest)
+            peak = announced or (ours if own == ours else max(least, top))
         else:
-            peak = highest or ours
+            peak = max(each[_PEAK] for each in groups) or ours
         group[LR_FACTOR] = ours / peak
 
 

@@ -107,7 +107,10 @@ def _same_method(config: Config, host: Replaced) -> Config:
     rest = {key: value for key, value in config.items() if key not in used}
     # Rprop's `lr` has become its first step size, and the chain's is 1.
     level = {"lr": host.settings["lr"]} if host.in_torch == "Rprop" else {}
-    record = _record(host, "it is the same method, with those settings", **level)
+    meaning = "it is the same method, with those settings"
+    if name.startswith("adamw") and host.decay_is_a_penalty and host.settings["weight_decay"]:
+        meaning += ", but its weight decay is decoupled"
+    record = _record(host, meaning, **level)
     return _merged(made, _changes(rest, base)) | record
 
 

@@ -32,6 +32,8 @@ from optzero.authoring import (
 )
 from optzero.nodes.norms.measuring import ByNorm
 
+_MOST = 3  # With `like`: how many times as large as the reference's a step may be.
+
 
 class _Graft(ByNorm):
     eps: Floor = Field(1e-6, description="Floor on the norm that is divided by.")
@@ -104,17 +106,27 @@ class Graft(_Graft):
     def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
         return {"factor": scalar(1.0).reported} if self.like else {}
 
-    def factors(self, norms: Tensor, sizes: Tensor) -> Tensor:
+    def factors(self, norms: Tensor, sizes: Tensor, true: Tensor | None) -> Tensor:
         """With `like`: each tensor's factor, which the engine puts in the slot before `apply`.
 
         `norms` has a row for each tensor: the norms of the direction and of `like` on its sample.
         `sizes` has their averages, which are updated here. A tensor in whose sample nothing has
         moved yet, as in a table with rare rows, takes the ratio of all the others.
+
+        A direction that is not pointwise can spike, as SOAP's does in a new basis. It comes with
+        `true`, the norms that a fair sample would have, by which its steps are bounded.
         """
+        if true is not None:
+            most = _MOST * norms[:, 1].maximum(sizes[:, 1])
+            most = torch.where(most != 0, most, most.max())
+            # Counted in full, a spike would keep the steps short for a long time.
+            counted = norms[:, 0].fmin(_MOST * most * sizes[:, 0] / sizes[:, 1])
+            norms = torch.stack([counted, norms[:, 1]], 1)
         moving = (norms != 0).all(1, keepdim=True)
         sizes.lerp_(torch.where(moving, norms, sizes), 1 - self.smoothing)
         own, target = torch.where(sizes != 0, sizes, sizes.sum(0)).unbind(1)
-        return torch.where(own != 0, target / own, 1)
+        factors = torch.where(own != 0, target / own, 1)
+        return factors if true is None else torch.where(most != 0, factors.fmin(most / true), 1)
 
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
         if self.like:
