@@ -7,7 +7,7 @@ package of Lightning that the program has not.
 import math
 import sys
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -75,15 +75,6 @@ class Follower:
             with suppress(RuntimeError, ConfigError):
                 _switch(trainer, training=False)
 
-    def on_save_checkpoint(self, trainer: Any, _: Any, checkpoint: dict[str, Any]) -> None:
-        if not _switch(trainer, training=False):
-            return
-        # Lightning has gathered both before it calls this hook.
-        strategy = trainer.strategy
-        checkpoint["state_dict"] = strategy.lightning_module_state_dict()
-        if "optimizer_states" in checkpoint:
-            checkpoint["optimizer_states"] = list(map(strategy.optimizer_state, trainer.optimizers))
-
 
 def follow(trainer: Any) -> None:
     """Gives a trainer that has an optzero optimizer one `Follower`, ahead of its other callbacks.
@@ -96,6 +87,13 @@ def follow(trainer: Any) -> None:
         followers = {type(each): each for each in trainer.callbacks if isinstance(each, Follower)}
         others = [each for each in trainer.callbacks if not isinstance(each, Follower)]
         trainer.callbacks = [*(followers.values() or [_follower(_package_of(trainer))]), *others]
+        # No hook comes before a checkpoint is gathered, and under `save_weights_only` none after.
+        vars(trainer).setdefault("save_checkpoint", partial(_save_checkpoint, trainer))
+
+
+def _save_checkpoint(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    _switch(trainer, training=False)
+    return type(trainer).save_checkpoint(trainer, *args, **kwargs)
 
 
 def meet(optimizer: Driven) -> None:
@@ -141,12 +139,9 @@ def _has_callback(trainer: Any, *names: str) -> bool:
     return any(base.__name__ in names for each in trainer.callbacks for base in type(each).__mro__)
 
 
-def _switch(trainer: Any, training: bool) -> bool:
-    """Sets the mode of each optimizer, and says whether any weights have changed."""
-    others = [each for each in _ours(trainer).values() if each.training != training]
-    for optimizer in others:
+def _switch(trainer: Any, training: bool) -> None:
+    for optimizer in _ours(trainer).values():
         optimizer.train(training)
-    return any(optimizer.training == training for optimizer in others)
 
 
 def _check(trainer: Any, optimizer: Driven) -> None:

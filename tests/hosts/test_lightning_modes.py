@@ -77,6 +77,17 @@ def test_a_moving_average_of_the_weights(lit):
     assert_same([model.validated[-1], weights(model)], [mean, mean])
 
 
+def test_a_checkpoint_of_the_weights_alone_holds_the_average(lit):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    saver = ModelCheckpoint(
+        ".", "{step}", save_top_k=-1, save_weights_only=True, every_n_train_steps=2
+    )
+    lit.fit(model := lit.Regressor(FREE), batches(4), callbacks=[saver], enable_checkpointing=True)
+    assert_same(saved_weights("step=2.ckpt"), averaged(2))
+    assert_same(weights(model), averaged(4))
+
+
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
 @pytest.mark.parametrize("manual", [False, True])
 def test_a_checkpoint_in_mid_epoch_holds_the_average_and_resumes(lit, manual):
