@@ -34,26 +34,8 @@ def explain(
 ) -> str:
     """The text of `Modular.explain`. `total` is the length of the run, if that is known."""
     runtime, params = engine.runtime, engine.params
-    fused = [stage for stage in engine.stages.values() if isinstance(stage, FusedStage)]
-    numbers = {stage: number for number, stage in enumerate(dict.fromkeys(fused), 1)}
-
-    def tree(chain: Chain, at: str, indent: str) -> Iterator[str]:
-        for index, node in enumerate(chain):
-            stage = engine.stages.get(f"{at}{index}")
-            notes = [f"fused stage {numbers[stage]}"] if isinstance(stage, FusedStage) else []
-            if node.has(Trait.LOSS):
-                notes.append("needs a closure" + ", calls it again" * node.has(Trait.PROBES))
-            yield indent + _call(node) + (f"  [{'; '.join(notes)}]" if notes else "")
-            for place, marker, child in children(node):
-                path = f"{at}{index}.{place}"
-                if child or marker.role is Role.BRANCH:
-                    taken = stage.routes.get(place) if isinstance(stage, ContainerStage) else None
-                    note = "" if taken is None else f" {_listed(taken)}"
-                    yield f"{indent}  {place}:{note}{'' if child else ' (passed on unchanged)'}"
-                    yield from tree(child, f"{path}.", f"{indent}    ")
-
     lines = [blueprint.host.note] if blueprint.host else []
-    lines += ["chain:", *tree(blueprint.chain, "", "  "), "groups:"]
+    lines += ["chain:", *_tree(engine, blueprint.chain, "", "  "), "groups:"]
     for index, group in enumerate(groups):
         values = {word: group[word] for word in ("lr", *WORDS) if word in group}
         for name, fields in overrides_of(group, blueprint.chain).items():
@@ -74,6 +56,25 @@ def explain(
         f"seed: {blueprint.seed}",
     ]
     return "\n".join(lines)
+
+
+def _tree(engine: Engine, chain: Chain, at: str, indent: str) -> Iterator[str]:
+    """A line for each node and child chain."""
+    fused = [stage for stage in engine.stages.values() if isinstance(stage, FusedStage)]
+    numbers = {stage: number for number, stage in enumerate(dict.fromkeys(fused), 1)}
+    for index, node in enumerate(chain):
+        stage = engine.stages.get(f"{at}{index}")
+        notes = [f"fused stage {numbers[stage]}"] if isinstance(stage, FusedStage) else []
+        if node.has(Trait.LOSS):
+            notes.append("needs a closure" + ", calls it again" * node.has(Trait.PROBES))
+        yield indent + _call(node) + (f"  [{'; '.join(notes)}]" if notes else "")
+        for place, marker, child in children(node):
+            path = f"{at}{index}.{place}"
+            if child or marker.role is Role.BRANCH:
+                taken = stage.routes.get(place) if isinstance(stage, ContainerStage) else None
+                note = "" if taken is None else f" {_listed(taken)}"
+                yield f"{indent}  {place}:{note}{'' if child else ' (passed on unchanged)'}"
+                yield from _tree(engine, child, f"{path}.", f"{indent}    ")
 
 
 def _plots(

@@ -64,6 +64,7 @@ def test_loading_and_deleting_free_the_state_without_the_collector(config, no_co
     run.optimizer.load_state_dict(saved)
     assert old and all(storage.expired() for storage in old)
     del saved
+    run.optimizer.explain()
     held = storages(run.advance(2))
     del run
     assert all(storage.expired() for storage in held)
