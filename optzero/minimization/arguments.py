@@ -83,17 +83,16 @@ def read_bounds(bounds: Any, names: Mapping[Tensor, str], chain: Chain) -> dict[
 def _refuse_two_readings(bounds: Sequence[Any], names: list[str]) -> None:
     """For two parameters, curve_fit's `(lowers, uppers)` has the shape of our pairs.
 
-    The pairs are meant if that reading leaves a parameter no room, or if they are written as
-    tuples and do not look like two equal lower bounds.
+    The pairs are meant if that reading leaves a parameter no room, or if they are a list of
+    tuples that gives both parameters some, or fixes just one.
     """
     if len(bounds) != 2 or not all(_is_list(pair) and len(pair) == 2 for pair in bounds):
         return
     (a, b), (c, d) = bounds
     if not (all(isinstance(side, Real) for side in (a, b, c, d)) and a < c and b < d):
         return
-    fixed = (a == b, c == d)
-    is_odd = a > b or c > d or (all(fixed) if isinstance(bounds, list) else any(fixed))
-    if is_odd or not all(isinstance(pair, tuple) for pair in bounds):
+    is_odd = a > b or c > d or (a == b and c == d)
+    if is_odd or not (isinstance(bounds, list) and all(isinstance(p, tuple) for p in bounds)):
         first, second = names
         message = (
             f"{shown(bounds)} can be read in two ways. As minimize reads it, with a (lower, upper) "

@@ -47,15 +47,15 @@ class Reading:
         self.is_residual = objective.is_residual
         # Under DDP no rank has all the residuals.
         self.is_fit = self.is_residual and engine.runtime.replicas.size == 1
-        self._penalised: Objective = objective
+        self.objective: Objective = objective  # With the penalties. It holds until the next step.
         for penalty in penalties:
-            self._penalised = penalty.apply(self._penalised, WholeVectorState({}))
-        self.value, l1 = self._penalised.value, engine.region.l1
+            self.objective = penalty.apply(self.objective, WholeVectorState({}))
+        self.value, l1 = self.objective.value, engine.region.l1
         self.value += 0.0 if l1 is None else float(l1 @ self.point.abs())
         self.gradient, self.gradient_norm, self.finite = None, None, math.isfinite(self.value)
         if not any_has(engine.chain, Trait.ESTIMATES, solvers=False):
-            self.gradient = self._penalised.gradient
-            self._projected = _projected(self._penalised, engine.region)
+            self.gradient = self.objective.gradient
+            self._projected = _projected(self.objective, engine.region)
             self.gradient_norm = _largest(self._projected)
             self.finite &= math.isfinite(self.gradient_norm + _largest(self.gradient))
         self.steepness = math.inf if self.gradient_norm is None else self.gradient_norm
@@ -63,7 +63,7 @@ class Reading:
     def has_squares(self) -> bool:
         """Whether the loss is a sum of squares with its penalties too, and has a gradient."""
         try:
-            return self.is_fit and self.gradient_norm is not None and bool(self._penalised.residual)
+            return self.is_fit and self.gradient_norm is not None and bool(self.objective.residual)
         except RuntimeError:
             return False
 
@@ -74,7 +74,7 @@ class Reading:
         The first is the largest `abs(Jⱼᵀr) / ‖Jⱼ‖`. The columns' norms are needed only roughly, so
         they come from a few products with fixed noise. Ask before the parameters move on.
         """
-        residual = self._penalised.residual
+        residual = self.objective.residual
         generator = torch.Generator("cpu").manual_seed(0)
         noise = torch.randn(4, len(residual.values), generator=generator, device="cpu")
         pulled = [residual.trace.pull(residual.attached, row.to(residual.values)) for row in noise]

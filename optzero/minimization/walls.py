@@ -9,26 +9,31 @@ import math
 import torch
 from torch import Tensor
 
+from optzero.core.node import Trait, any_has
 from optzero.engine.engine import Engine
 from optzero.minimization.tolerances import Reading
 
 
 def stop_short(engine: Engine, start: Reading, before: Reading, here: Reading) -> bool:
-    """After a step that gained next to nothing, moves each bound up to a variable that is creeping.
+    """After a step that gained next to nothing, moves each such bound up to a creeping variable.
 
     Returns whether there was one. The variable rests there, until the gradient pulls it inside.
     """
     box, point, eps = engine.region.box, here.point, torch.finfo(here.point.dtype).eps
     gained = abs(here.value - before.value) > eps**0.5 * abs(here.value)
-    if box is None or here.gradient is None or gained:
+    if box is None or here.gradient is None or gained or not any_has(engine.chain, Trait.PROBES):
         return False
-    (lower, upper), falls, rises = box, here.gradient > 0, here.gradient < 0
-    ahead, near = lower.where(falls, upper), eps**0.75 * point.abs().maximum(start.point.abs())
-    # On an ordinary bound, a variable that was this near before the step has now arrived.
-    crept = (point != ahead) & ((point - ahead).abs().maximum((before.point - ahead).abs()) <= near)
-    if not (crept & (falls | rises)).any():
+    (lower, upper), near = box, eps**0.75 * point.abs().maximum(start.point.abs())
+    is_low = point - lower < upper - point
+    gap = point - lower.where(is_low, upper)
+    crept = (gap != 0) & (gap.abs() <= near)
+    if not crept.any():
         return False
-    _confine(engine, here, point.where(crept & falls, lower), point.where(crept & rises, upper))
+    on_bound = here.objective.moved(gap.where(crept, 0))
+    crept &= ~on_bound.gradient.isfinite()
+    if not (crept.any() and math.isfinite(on_bound.value)):
+        return False
+    _confine(engine, here, point.where(crept & is_low, lower), point.where(crept & ~is_low, upper))
     return True
 
 

@@ -194,7 +194,7 @@ def test_the_default_steps_reach_the_last_turn_of_a_switch():
 
 
 @pytest.mark.parametrize(
-    "bounds", [([0, 0], [10, 10]), ((0, 0), (10, 20)), [[0, 1], [5, 10]], [(0, 0), (10, 10)]]
+    "bounds", [([0, 0], [10, 10]), ((0, 1), (10, 20)), [[0, 1], [5, 10]], [(0, 0), (10, 10)]]
 )
 def test_bounds_that_curve_fit_would_read_otherwise_are_refused_with_both_readings(bounds):
     (a, b), (c, d) = bounds
@@ -205,7 +205,7 @@ def test_bounds_that_curve_fit_would_read_otherwise_are_refused_with_both_readin
 
 
 @pytest.mark.parametrize(
-    "bounds", [[(0, 1), (5, 10)], ((0, 1), (5, 10)), [(0, 0), (5, 10)], [[0, 1], [0, 2]]]
+    "bounds", [[(0, 1), (5, 10)], ((0, 5), (1, 4)), [(0, 0), (5, 10)], [[0, 1], [0, 2]]]
 )
 def test_pairs_that_leave_no_doubt_are_taken(bounds):
     x, y = variable(0.0), variable(0.0)
@@ -230,6 +230,22 @@ def test_a_bound_on_which_the_derivative_is_infinite(preset, start, slope, upper
     expected = [0, 0.85] if slope < 0 else [0.09, 1]
     assert [under_root().item(), x[1].item()] == pytest.approx(expected, abs=1e-6)
     assert result.converged
+
+
+@pytest.mark.parametrize("preset", ["levenberg_marquardt", "lbfgs"])
+def test_a_bound_on_which_the_derivative_is_infinite_in_float32(preset):
+    t, x = torch.linspace(0, 1, 20), torch.tensor([1.0, 2.0], requires_grad=True)
+    result = optzero.minimize(
+        lambda: x[0].sqrt() * t + x[1] - (1 - 0.3 * t), [x], preset=preset, bounds=[(0, None)]
+    )
+    assert result.converged and x.tolist() == pytest.approx([0, 0.85], abs=1e-4)
+
+
+def test_a_minimum_just_inside_an_ordinary_bound_is_not_taken_for_one_on_it():
+    x = torch.ones(1, requires_grad=True)
+    loss = lambda: 1 + (x / 1e-7 - 1).square().sum() ** 2 * 1e-12  # noqa: E731
+    optzero.minimize(loss, [x], preset="trust_newton", bounds=[(0, None)], gtol=1e-9)
+    assert x.item() == pytest.approx(1e-7, rel=0.1)
 
 
 def test_lbfgs_steps_as_if_the_variables_that_rest_on_bounds_were_not_there():
