@@ -63,6 +63,15 @@ def test_one_bad_entry_of_a_gradient_is_named_at_any_step(config, value, every):
     assert monitor.first_nan == ("gradient", "2.weight")
 
 
+def test_a_bad_gradient_that_a_shared_number_spreads_is_traced_to_its_parameter():
+    class Spread(Pointwise):
+        def apply(self, update, state):
+            return update + 0 * state.sum(update)
+
+    [said], _ = messages({"chain": ["Adam", Spread()]}, one_entry(torch.nan), 100)
+    assert "at step 7 from the gradient, in 2.weight and 5 other parameters" in said
+
+
 def test_after_a_bad_loss_it_names_the_last_layer():
     [said], _ = messages({"preset": "adamw"}, all_entries, 100)
     assert "at step 7 from the gradient, in 4.bias and 5 other parameters" in said

@@ -1,11 +1,13 @@
 """The monitor on two gloo ranks, each with half of the batch."""
 
+import warnings
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import optzero
@@ -75,11 +77,23 @@ def with_a_spike_on_one_rank(how):
     return skipped
 
 
+def warnings_under_zero():
+    model, _ = wrapped("ddp")
+    settings = {"preset": "adamw", "monitor": 1}
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), optzero.Optimizer, **settings)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step in (1, 2):
+            backward(model, optimizer, step)
+            optimizer.step()
+    return [str(each.message) for each in caught if each.category is optzero.ChainWarning]
+
+
 def cases(folder):
     found = {("spike", how): partial(with_a_spike_on_one_rank, how) for how in ("ddp", "fsdp")}
     return (
         found
-        | {"nan": with_a_nan_in_one_shard}
+        | {"nan": with_a_nan_in_one_shard, "zero": warnings_under_zero}
         | {
             (how, name, every): partial(measured, how, config, every)
             for how in ("ddp", "fsdp")
@@ -117,3 +131,8 @@ def test_the_rank_that_holds_a_bad_entry_names_it(ranks):
 @pytest.mark.parametrize("how", ["ddp", "fsdp"])
 def test_all_ranks_skip_a_spike_that_one_has(ranks, how):
     assert ranks["spike", how] == [[20], [20]]
+
+
+def test_under_zero_it_says_once_that_it_sees_a_part(ranks):
+    [said] = ranks["zero"][0]
+    assert "cover only the part" in said

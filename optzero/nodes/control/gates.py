@@ -98,7 +98,7 @@ class SkipSpikes(SkipNonFinite):
     """
 
     sigmas: Annotated[float, SearchRange(3, 10)] = Field(
-        5, gt=0, description="How many standard deviations above the mean a spike is."
+        6, gt=0, description="How many standard deviations above the mean a spike is."
     )
     min_ratio: Annotated[float, SearchRange(1.5, 10, log=True)] = Field(
         2, gt=1, description="No norm is a spike unless it is this many times the usual one."

@@ -7,6 +7,7 @@ spoilt by then, the nodes' state shows how far along the chain the values were s
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -114,13 +115,15 @@ class Faults:
 
     def _trace(self, engine: Engine, spoilt: list[Param], step: int) -> None:
         """Tells of weights that a step which was not watched has spoilt."""
-        spoilt = self._in_order(spoilt)
+        states = _states(engine)
+        # A sum over all parameters spoils them all. The one that caused it also has bad state.
+        spoilt = sorted(self._in_order(spoilt), key=lambda p: all(states[id(p.owner)].values()))
         # Any weight but a table's rare rows would have raised the alarm in the next step.
         at_once = self._alarmed and self._places.of[spoilt[0].owner].role != "embedding"
         when = f"between steps {self._sound + 1} and {step - 1}"
         if at_once or self._sound + 1 >= step - 1:
             when = f"at step {step - 1}"
-        sources = _suspects(engine, spoilt[0])
+        sources = _suspects(engine, spoilt[0], states[id(spoilt[0].owner)])
         advice = _BAD_GRADIENT if sources == [GRADIENT] else _BAD_UPDATE
         if len(sources) > 1:
             advice = _REPEAT if GRADIENT in sources else f"The gradient was finite. {_REPEAT}"
@@ -163,7 +166,23 @@ def _first_alarm(unread: list[tuple[int, Param, Tensor]], now: int) -> tuple[int
     return next((probe[:2] for probe in alarms), None)
 
 
-def _suspects(engine: Engine, param: Param) -> list[str]:
+def _states(engine: Engine) -> dict[int, dict[str, bool]]:
+    """For each parameter, by id: whether each of the nodes' buffers is finite, by its key."""
+    buffers = [
+        (owner, key.removeprefix(param.prefix), local(engine.store.state[param.owner][key]))
+        for (owner, key), (param, slot) in engine.store.reserved.items()
+        if slot.shape != () and not slot.holds_position
+    ]
+    buffers = [own for own in buffers if own[2].numel() and own[2].is_floating_point()]
+    states: dict[int, dict[str, bool]] = defaultdict(dict)
+    for (owner, key, _), square in zip(
+        buffers, squared_norms([own[2] for own in buffers]), strict=True
+    ):
+        states[owner][key] = states[owner].get(key, True) and math.isfinite(square)
+    return states
+
+
+def _suspects(engine: Engine, param: Param, state: dict[str, bool]) -> list[str]:
     """What can have spoilt a weight: from the last node with good state to the first with bad."""
     suspects = [GRADIENT]
     sites = [Site(node, path) for path, node in walk(engine.chain, solvers=False)]
@@ -171,17 +190,11 @@ def _suspects(engine: Engine, param: Param) -> list[str]:
         stage = engine.stages.get(site.path)
         if stage is None or all(own.owner is not param.owner for own in stage.params):
             continue
-        state = [
-            local(engine.store.state[param.owner][key])
-            for (owner, key), (own, slot) in engine.store.reserved.items()
-            if owner == id(param.owner) and key.startswith(own.prefix + site.key(""))
-            if slot.shape != () and not slot.holds_position
-        ]
-        state = [tensor for tensor in state if tensor.numel() and tensor.is_floating_point()]
-        if state and not math.isfinite(sum(squared_norms(state))):
+        finite = [own for key, own in state.items() if key.startswith(site.key(""))]
+        if not all(finite):
             # State is made from a node's input, so the first node's has it from the gradient.
             return suspects if GRADIENT in suspects else [*suspects, name_of(site)]
-        if state:
+        if finite:
             suspects = []
         if not _is_harmless(site.node):
             suspects.append(name_of(site))

@@ -52,7 +52,9 @@ class Places:
         if all(param.owner in before for param in params):
             return
         models = [model for weak in self._roster.models if (model := weak()) is not None]
-        known = described(models or find_models([param.owner for param in params]))
+        known = described(models)
+        if not all(param.owner in known for param in params):
+            known |= described(find_models([param.owner for param in params]))
         order = {tensor: index for index, tensor in enumerate(known)}
         self.of, uses = {}, Counter[str]()
         for param in sorted(params, key=lambda param: order.get(param.owner, len(order))):
