@@ -27,7 +27,7 @@ _CONVERGENT = (1.875, -1.25, 0.375)
 _SAFETY = 1.01  # Keeps a singular value that rounding has pushed past its bound from diverging.
 _GRAM_ERROR = 0.01  # How far rounding in the Gram matrix may grow before it is formed anew.
 _SHORT_GAIN = 3.5  # In 16 bits: two of Muon's steps, which err little more together than singly.
-_BFLOAT16_SIDE = 128  # Below it, a CPU spends more on starting a product than bfloat16 saves.
+_BFLOAT16_SIDE = 96  # Below it, a CPU spends more on starting a product than bfloat16 saves.
 
 
 def newton_schulz(steps: int) -> list[Quintic]:

@@ -87,7 +87,7 @@ def test_a_cpu_lowers_large_matrices_if_it_has_either_kind_of_unit(unit, monkeyp
         monkeypatch.setattr(torch.cpu, probe, lambda has=probe == unit: has)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     faster = partial(polar.bfloat16_is_faster.__wrapped__, torch.device("cpu"))
-    assert (faster(64), faster(128)) == (False, unit is not None)
+    assert (faster(64), faster(96)) == (False, unit is not None)
 
 
 @pytest.mark.parametrize("preset", ["muon", "normuon", "galore"])

@@ -53,7 +53,7 @@ class Orthogonalize(PerTensor):
     precision: Literal["auto", "full", "bfloat16"] = Field(
         "auto",
         description="Of the iteration. `auto` lowers float32 to bfloat16 where that is faster: "
-        "on a device with units for it, and on a CPU from 128 rows and columns on.",
+        "on a device with units for it, and on a CPU from 96 rows and columns on.",
     )
     shorthand = "method"
     stacks = True
