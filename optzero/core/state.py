@@ -11,6 +11,7 @@ from optzero.core.errors import suggest
 from optzero.core.fields import Distribution
 from optzero.core.objective import Objective
 from optzero.core.space import Tensors
+from optzero.linalg import empty_like
 
 Reduction = Literal["sum", "mean", "max"]
 Reducer = Callable[[Reduction, Sequence[Tensor], bool], Sequence[Tensor]]
@@ -128,7 +129,7 @@ class State:
 
     def sample(self, distribution: Distribution, like: Tensor) -> Tensor:
         """Noise shaped like a tensor: standard normal, uniform on [-1, 1], of norm 1, or ±1."""
-        noise = torch.empty_like(like, memory_format=torch.contiguous_format)
+        noise = empty_like(like)
         if distribution == "uniform":
             return noise.uniform_(-1, 1, generator=self.generator)
         if distribution == "rademacher":

@@ -72,6 +72,11 @@ def scaling() -> None:
         times = medians({name: Timed(step) for name, step in steps.items()}, "cpu", 4)
         small, large = (times[name] / sum(p.numel() for p in models[name]) for name in pair)
         print(f"time per element, {pair[1]} over {pair[0]}: {large / small:.2f}")
+    chains = {str(count): [{"ClipNorm": 1.0}] * count for count in (20, 200)}
+    params = parameters("8 tensors", "cpu")
+    steps = {name: optzero.build(params, chain=own, lr=1e-3).step for name, own in chains.items()}
+    times = medians({name: Timed(step) for name, step in steps.items()}, "cpu", 2)
+    print(f"time per node, 200 ClipNorms over 20: {times['200'] / times['20'] / 10:.2f}")
 
 
 def _in_new_process(before: str, timed: str, **environment: str) -> float:

@@ -237,7 +237,8 @@ class ClosureObjective(Gradients):
         if is_cut(gradient):
             raise NoGraph("the model holds a function that is only once differentiable")
         rounding = max(torch.finfo(data.dtype).eps for data in self._info.data)
-        if (gradient.detach() - expected).norm() > rounding**0.5 * expected.norm():
+        difference = torch.sub(gradient.detach(), expected, out=empty_like(expected))
+        if difference.norm() > rounding**0.5 * expected.norm():
             raise NoGraph("the closure edits its gradients after backward")
         return Traced(loss, gradient, self._trace)
 

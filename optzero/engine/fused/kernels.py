@@ -238,7 +238,7 @@ class Form:
         return [
             tensor[None]
             if role == "scalar"
-            else tensor.unflatten(-1, (-1, BLOCK))
+            else torch.unflatten(tensor, -1, (-1, BLOCK))
             if role == "entries" and self._coded
             else tensor
             for tensor, role in zip(tensors, self.roles, strict=True)
