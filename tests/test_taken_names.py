@@ -29,9 +29,7 @@ def test_a_plugin_replaces_a_built_in_node_that_it_imports(tmp_path):
     assert "failed to load" not in done.stderr
 
 
-def test_a_built_in_node_gives_way_and_a_users_does_not(monkeypatch):
-    for table in ("_names", "_spellings"):
-        monkeypatch.setattr(optzero.registry, table, dict(getattr(optzero.registry, table)))
+def test_a_built_in_node_gives_way_and_a_users_does_not(own_registry):
     own, other = (type("DION", (optzero.Pointwise,), {"__module__": name}) for name in "ab")
     with pytest.warns(optzero.ChainWarning, match="a.DION replaces optzero's own"):
         optzero.register(own)

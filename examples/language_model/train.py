@@ -1,7 +1,7 @@
 """An ordinary Hydra app: a small transformer learns the next character of Python's manual.
 
     python train.py
-    python train.py +optzero/keep@optimizer=soap_muon
+    python train.py +optzero/keep@optimizer=soap
 
 Only the call of `optzero.record` knows of optzero, and only `optzero report` needs it.
 """

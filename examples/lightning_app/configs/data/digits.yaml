@@ -1,0 +1,2 @@
+_target_: digits.DigitsData
+batch_size: 64

@@ -1,0 +1,8 @@
+defaults:
+  - data: digits
+  - model: mlp
+  - callbacks: default
+  - trainer: default
+  - _self_
+
+seed: 0
