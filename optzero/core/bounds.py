@@ -32,6 +32,19 @@ class Bounds:
 
     An L1 penalty is linear until a variable changes sign. So it appears as bounds at zero, and as
     the term `l1_slope` of the gradient, which has no part in the curvature.
+
+    Examples:
+        >>> bounds = Bounds.around(torch.tensor([0.0, 0.5]), torch.zeros(2), torch.ones(2))
+        >>> down = torch.ones(2)  # Steps are subtracted.
+        >>> bounds.clamp(down), bounds.projected(down), bounds.free(down)
+        (tensor([0.0000, 0.5000]), tensor([0., 1.]), tensor([False,  True]))
+        >>> round(bounds.reach(-down), 3)
+        0.5
+        >>> curvature = Curvature.of(4 * torch.eye(2))
+        >>> bounds.newton_step(curvature, down)
+        tensor([0.0000, 0.2500])
+        >>> bounds.best_step(curvature, down, lambda free, step: down / 4)
+        tensor([0.0000, 0.2500])
     """
 
     least: Tensor
@@ -40,7 +53,7 @@ class Bounds:
 
     @classmethod
     def around(cls, point: Tensor, lower: Tensor, upper: Tensor) -> "Bounds":
-        """The bounds on a step from `point`, rounded outwards so that a step can end on one."""
+        """The steps that keep `point` within `lower` and `upper`, rounded outwards."""
         outwards = 1 + torch.finfo(point.dtype).eps
         least, most = (point - upper).clamp_(max=0), (point - lower).clamp_(min=0)
         return cls(least.mul_(outwards), most.mul_(outwards))
@@ -57,20 +70,20 @@ class Bounds:
         return [(side * math.inf).nan_to_num_(0, math.inf, -math.inf) for side in sides]
 
     def clamp(self, step: Tensor) -> Tensor:
-        """The nearest step within the bounds."""
+        """The step within the bounds that is nearest to `step`."""
         return step.clamp(self.least, self.most)
 
     def free(self, direction: Tensor, step: Tensor | float = 0.0) -> Tensor:
-        """A mask of the variables that, after `step`, can still move along a direction."""
+        """A mask of the variables that, after `step`, can still move along `direction`."""
         low, high = self.least >= step, self.most <= step
         return ~((high & (direction > 0)) | (low & (direction < 0)) | (low & high))
 
     def projected(self, direction: Tensor) -> Tensor:
-        """A direction or a gradient, with zeros where it pushes against a bound."""
+        """`direction`, such as a gradient, with zeros where it pushes against a bound."""
         return direction.clamp(*self._cone)
 
     def reach(self, direction: Tensor, step: Tensor | float = 0.0) -> float:
-        """The multiple of a direction that, after `step`, is sure to meet the first bound."""
+        """The multiple of `direction` that, after `step`, is sure to meet the first bound."""
         room = ((self.most - step) / direction).maximum((self.least - step) / direction)
         nearest = float(room.nan_to_num_(math.inf, math.inf).amin())  # NaN is from `0 / 0`.
         return nearest * (1 + 4 * torch.finfo(direction.dtype).eps)
@@ -81,7 +94,7 @@ class Bounds:
         gradient: Tensor,
         solve: Callable[[Curvature, Tensor], Tensor] = _solved,
     ) -> Tensor:
-        """Newton's step within the bounds, for a method that computes `B⁻¹ g` as `solve(B, g)`."""
+        """Newton's step within the bounds. `solve` gives `B⁻¹ g` of `curvature` and `gradient`."""
 
         def on_face(free: Tensor, step: Tensor) -> Tensor:
             slope = (gradient - curvature @ step if step.any() else gradient).where(free, 0)
@@ -92,9 +105,10 @@ class Bounds:
     def best_step(self, curvature: Curvature, gradient: Tensor, solve: FaceSolver) -> Tensor:
         """A step within the bounds with about the greatest decrease `gᵀs - sᵀBs / 2`.
 
-        It solves for the free variables, searches the projection of the way there, and holds
-        those that meet a bound. At the best point of a face it frees those that the model pulls
-        back inside. It is an active-set method after Moré and Toraldo, 1991.
+        `B` is `curvature` and `g` is `gradient`. It calls `solve` for the free variables, searches
+        the projection of the way there, and holds those that meet a bound. At the best point of a
+        face it frees those that the model pulls back inside. It is an active-set method after Moré
+        and Toraldo, 1991.
         """
 
         def decrease(step: Tensor) -> float:

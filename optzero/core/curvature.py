@@ -14,7 +14,19 @@ _PIECE = 2**16
 
 
 class Factor(NamedTuple):
-    """A least-squares model: its curvature is `FᵀF`, and its `gradient` is `Fᵀ residual`."""
+    """A least-squares model: its curvature is `FᵀF`, and its gradient is `Fᵀ r`.
+
+    Attributes:
+        matrix: `F`.
+        residual: `r`.
+        gradient: `Fᵀ r`.
+
+    Examples:
+        >>> f, r = torch.tensor([[3.0], [4.0]]), torch.ones(2)
+        >>> factor = Factor(f, r, f.T @ r)
+        >>> Curvature(lambda v: f.T @ (f @ v), factor.gradient, factor=lambda: factor).diagonal()
+        tensor([25.])
+    """
 
     matrix: Tensor
     residual: Tensor
@@ -22,12 +34,24 @@ class Factor(NamedTuple):
 
 
 class Curvature:
-    """A square operator `B` on vectors like `like`. `curvature @ v` multiplies by it.
+    """A square operator `B` on vectors, such as a Hessian. `curvature @ v` multiplies by it.
 
-    `dense` forms the matrix, where there is a better way than a product per column. `solve`
-    applies the inverse, and is None unless the model can do that cheaply. `factor` gives a
-    square root of `B`, and is None unless the model is one of least squares.
-    `low_rank` gives `γ`, `W` and `d`, if `B` is `I/γ + Wᵀ diag(1/d) W` for a few rows `W`.
+    Args:
+        product: Computes `B v`.
+        like: A vector of the size, dtype and device that it takes.
+        dense: Forms the matrix, where there is a better way than a product per column.
+        solve: Applies the inverse, if the model can do that cheaply.
+        factor: Gives a square root of `B`, if the model is one of least squares.
+        low_rank: Gives `γ`, `W` and `d`, if `B` is `I/γ + Wᵀ diag(1/d) W` for a few rows `W`.
+
+    Examples:
+        >>> curvature = Curvature.of(torch.tensor([[2.0, 1.0], [1.0, 2.0]]))
+        >>> curvature @ torch.ones(2), curvature.diagonal()
+        (tensor([3., 3.]), tensor([2., 2.]))
+        >>> curvature.on_face(torch.tensor([True, False])).by_columns().tolist()
+        [[2.0, 0.0], [0.0, 0.0]]
+        >>> curvature.quadratic(torch.ones(2)).newton()
+        tensor([0.3333, 0.3333])
     """
 
     def __init__(
@@ -49,7 +73,7 @@ class Curvature:
 
     @classmethod
     def of(cls, matrix: Tensor) -> "Curvature":
-        """The curvature that a dense matrix stands for."""
+        """The curvature that a dense `matrix` stands for."""
         return cls(matrix.mv, matrix.diagonal(), dense=lambda: matrix)
 
     def __matmul__(self, vector: Tensor) -> Tensor:
@@ -58,6 +82,7 @@ class Curvature:
 
     @cached_property
     def matrix(self) -> Tensor:
+        """The dense matrix, formed once."""
         return self._dense() if self._dense else self.by_columns()
 
     def by_columns(self) -> Tensor:
@@ -104,10 +129,11 @@ class Curvature:
         )
 
     def diagonal(self) -> Tensor:
+        """The diagonal of the matrix."""
         return self.factor().matrix.square().sum(0) if self.factor else self.matrix.diagonal()
 
     def quadratic(self, gradient: Tensor, scale: Tensor | float = 1.0) -> Quadratic | None:
-        """The model with this gradient, in the variables `scale * s`. None unless it is finite."""
+        """The model with this `gradient`, in the variables times `scale`. None if not finite."""
         if self.factor is None:
             matrix = (self.matrix / scale).T / scale
             return Quadratic.of_matrix(matrix, gradient / scale) if _finite(matrix) else None

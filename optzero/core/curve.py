@@ -34,7 +34,10 @@ def curve(
         end: The value after the fall.
         power: An exponent on the share of the fall that is left.
 
-    Example:
+    Returns:
+        The value at `step`.
+
+    Examples:
         >>> [curve(step, warmup=2, decay="linear", total=4) for step in range(1, 6)]
         [0.5, 1.0, 1.0, 0.5, 0.0]
     """

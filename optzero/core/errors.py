@@ -28,7 +28,19 @@ class Fault:
 
 
 class ConfigError(ValueError):
-    """A config that cannot be built. `faults` lists everything that is wrong with it."""
+    """A config that cannot be built.
+
+    Args:
+        faults: Everything that is wrong with it, or one message. The attribute of that name lists
+            them, each with its `path`, `message`, `file` and `line`.
+
+    Examples:
+        >>> try:
+        ...     optzero.Spec(lr=0.1, chain=["Adam"], nodes={"Adam": {"beta2": 1.5}})
+        ... except optzero.ConfigError as error:
+        ...     print(error)
+        nodes.Adam.beta2: 1.5 is not in [0, 1).
+    """
 
     def __init__(self, faults: str | Iterable[Fault]) -> None:
         self.faults = (Fault((), faults),) if isinstance(faults, str) else tuple(faults)
@@ -43,23 +55,53 @@ class ConfigError(ValueError):
 
 
 class ChainWarning(UserWarning):
-    """A chain that runs, but probably not as its author meant."""
+    """A chain that runs, but probably not as its author meant. The base of optzero's warnings.
+
+    Examples:
+        >>> warnings.simplefilter("error", optzero.ChainWarning)
+    """
 
 
 class LintWarning(ChainWarning):
-    """Something in a config does nothing, or its nodes stand in a doubtful order."""
+    """Something in a config does nothing, or its nodes stand in a doubtful order.
+
+    Examples:
+        >>> warnings.simplefilter("error", optzero.LintWarning)
+        >>> optzero.Spec(lr=0.1, chain=["Adam", "LR", "WeightDecay"])
+        Traceback (most recent call last):
+        optzero.core.errors.LintWarning: ...
+    """
 
 
 class StateWarning(ChainWarning):
-    """State was lost and starts again, or a checkpoint has overruled the optimizer's set-up."""
+    """State was lost and starts again, or a checkpoint has overruled the optimizer's set-up.
+
+    Examples:
+        >>> warnings.simplefilter("error", optzero.StateWarning)
+    """
 
 
 class CompileWarning(ChainWarning):
-    """A kernel could not be compiled or run, so its nodes run eagerly."""
+    """A kernel could not be compiled or run, so its nodes run eagerly.
+
+    Examples:
+        >>> warnings.simplefilter("ignore", optzero.CompileWarning)
+    """
 
 
 def warn(message: str, category: type[ChainWarning] = ChainWarning) -> None:
-    """Warns from the line that called into optzero, however far in the cause was found."""
+    """Warns from the line that called into optzero, however far in the cause was found.
+
+    Args:
+        message: The cause and the remedy.
+        category: `ChainWarning`, or a subclass.
+
+    Examples:
+        >>> warnings.simplefilter("error")
+        >>> warn("The rank is above the size of the matrix. Lower it.")
+        Traceback (most recent call last):
+        optzero.core.errors.ChainWarning: The rank is above the size of the matrix. Lower it.
+    """
     level, frame = 1, inspect.currentframe()
     inside = ("optzero", "functools", "contextlib")
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in inside:
@@ -89,7 +131,19 @@ def shown(value: object) -> str:
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """' Did you mean X?' for the nearest of the known names, or nothing if none is near."""
+    """The end of a message about a misspelt name.
+
+    Args:
+        name: What was written.
+        known: What could have been.
+
+    Returns:
+        A sentence that offers the nearest of the known names, or "" if none is near.
+
+    Examples:
+        >>> suggest("bet1", ["beta1", "eps"])
+        ' Did you mean beta1?'
+    """
     by_spelling = {option.lower(): option for option in known}
     nearest = difflib.get_close_matches(str(name)[:100].lower(), by_spelling, n=1)
     return f" Did you mean {by_spelling[nearest[0]]}?" if nearest else ""

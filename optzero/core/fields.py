@@ -11,7 +11,16 @@ from optzero.core.functions import as_function
 
 @dataclass(frozen=True)
 class SearchRange:
-    """The range in which a sweep should look for a field's best value."""
+    """The range in which a sweep should look for a field's best value.
+
+    Attributes:
+        low: Its lower end.
+        high: Its upper end.
+        log: Whether to search on a logarithmic scale.
+
+    Examples:
+        >>> Rank = Annotated[int, Field(ge=1), SearchRange(4, 256, log=True)]
+    """
 
     low: float
     high: float
@@ -23,6 +32,13 @@ class Static:
     """Marks a float field that steers control flow, so that it is compiled in as a constant.
 
     Other float fields reach a compiled kernel as arguments, and may change without recompiling.
+
+    Examples:
+        >>> class Clamp(Pointwise):
+        ...     limit: Annotated[float, Static()] = 0.0
+        ...
+        ...     def apply(self, update, state):
+        ...         return update.clamp(-self.limit, self.limit) if self.limit else update
     """
 
 

@@ -105,9 +105,11 @@ def register(thing: Any = None, *, name: str | None = None) -> Any:
         ValueError: If another user's node, or another function, has the name. A built-in node
             gives way, with a warning.
 
-    Example:
-        >>> optzero.register(torch.nn.functional.softsign)
-        >>> optzero.Spec(lr=0.1, chain=[{"UnaryLambda": "softsign"}])
+    Examples:
+        >>> @optzero.register
+        ... def cube(tensor):
+        ...     return tensor**3
+        >>> spec = optzero.Spec(lr=0.1, chain=[{"UnaryLambda": "cube"}])
     """
     if thing is None:
         return lambda decorated: register(decorated, name=name)

@@ -20,36 +20,74 @@ WORDS = ("weight_decay", "betas", "eps", "momentum")
 
 
 class Trait(Flag):
-    """What a node declares about itself. The engine, lint and the reference all read these."""
+    """What a node declares about itself. The engine, lint and the reference all read these.
+
+    Most nodes need none, or one of the first five. `Search`, `Reshaping` and `UsesHessian` declare
+    their own.
+
+    Attributes:
+        USES_LR: Applies `state.lr` itself, so its route gets no `LR`.
+        LOSS: Reads the loss, so a step needs a closure.
+        RANDOM: Draws noise, with `state.sample` or `state.generator`.
+        MODES: Keeps other weights for evaluation than for training.
+        MATRICES: If per tensor, is given each weight outputs first, and each expert by itself.
+        PROBES: Calls the closure more than once in a step.
+        HESSIAN: Uses second derivatives at every step, so the graph is kept.
+        ESTIMATES: Makes its own gradient, so no backward pass is needed.
+        RESIDUALS: Needs a closure that returns residuals.
+        ENCLOSES_LR: Its branch must give finished steps, so `LR` goes inside it.
+        SIZES_STEPS: Chooses the size of its steps, so that `lr` may be left at 1.
+        HOLDS_LR: Its field `lr` is another way to write the config's.
+        OFFERS_CURVATURE: Has a model of the Hessian, so a trust region may follow.
+        USES_CURVATURE: Needs such a model ahead of it.
+        DECAYS: Adds weight decay. This and the next six are for the linter.
+        CLIPS: Shortens some updates and not others.
+        SCALES: Multiplies by a factor of the user's choosing, and does nothing else.
+        IGNORES_SCALE: Gives the same result for any multiple of its input.
+        WANTS_GRADIENT: Learns curvature from its input, which should be the gradient.
+        OBSERVES: Passes the update on as it is.
+        GUARDS: Protects the nodes after it, so it belongs first.
+        SUMS: If whole-vector, reshaping or a container, combines entries only through `state.sum`
+            and the like. Its vectors may then be one rank's shards.
+        READS_GRADIENT: If per tensor or a projection, reads the gradient as well as its input, so
+            that a sharded gradient is sent to it.
+        ROWS: If a container, sees whole rows of an embedding, and skips those with no gradient.
+
+    Examples:
+        >>> class Noise(PerTensor):
+        ...     traits = Trait.RANDOM | Trait.USES_LR
+        >>> Noise().has(Trait.RANDOM), Noise().has(Trait.LOSS)
+        (True, False)
+    """
 
     NONE = 0
-    LOSS = auto()  # Needs a closure.
+    LOSS = auto()
     _PROBES = auto()
-    PROBES = _PROBES | LOSS  # Calls the closure more than once in a step.
+    PROBES = _PROBES | LOSS
     _HESSIAN = auto()
-    HESSIAN = _HESSIAN | PROBES  # Uses second derivatives at every step: the graph is kept.
+    HESSIAN = _HESSIAN | PROBES
     _ESTIMATES = auto()
-    ESTIMATES = _ESTIMATES | PROBES  # Makes its own gradient, so no backward pass is needed.
-    USES_LR = auto()  # Applies `lr`, so its route gets no LR.
-    ENCLOSES_LR = auto()  # Its branch must give finished steps, so LR goes inside it.
-    SIZES_STEPS = auto()  # Chooses the size of its steps, so that `lr` may be left at 1.
+    ESTIMATES = _ESTIMATES | PROBES
+    USES_LR = auto()
+    ENCLOSES_LR = auto()
+    SIZES_STEPS = auto()
     OFFERS_CURVATURE = auto()
     USES_CURVATURE = auto()
     RANDOM = auto()
-    MODES = auto()  # Keeps other parameters for evaluation than for training.
-    DECAYS = auto()  # Adds weight decay.
-    CLIPS = auto()  # Shortens some updates and not others.
-    SCALES = auto()  # Multiplies by a factor of the user's choosing, and does nothing else.
-    IGNORES_SCALE = auto()  # Gives the same result for any multiple of its input.
-    WANTS_GRADIENT = auto()  # Learns curvature from its input, which should be the gradient.
-    OBSERVES = auto()  # Passes the update on as it is.
-    GUARDS = auto()  # Protects the nodes after it, so it belongs first.
-    MATRICES = auto()  # Is given each weight with its outputs first, and each expert by itself.
-    HOLDS_LR = auto()  # Its field `lr` is another way to write the config's.
-    RESIDUALS = auto()  # Needs a closure that returns residuals.
-    SUMS = auto()  # Combines entries only through `state`, so that they may lie on several ranks.
-    ROWS = auto()  # A container that sees whole rows of an embedding, and skips unused ones.
-    READS_GRADIENT = auto()  # Sees shapes, and reads the gradient as well as its input.
+    MODES = auto()
+    DECAYS = auto()
+    CLIPS = auto()
+    SCALES = auto()
+    IGNORES_SCALE = auto()
+    WANTS_GRADIENT = auto()
+    OBSERVES = auto()
+    GUARDS = auto()
+    MATRICES = auto()
+    HOLDS_LR = auto()
+    RESIDUALS = auto()
+    SUMS = auto()
+    ROWS = auto()
+    READS_GRADIENT = auto()
     OVERSHOOTS = NONE  # Nothing reads it. Nodes that were written for earlier releases may name it.
 
 
@@ -89,7 +127,17 @@ class Child:
 
 
 class Node(Settings, names.Registrable):
-    """One step of a chain. Subclass one of its kinds, not this."""
+    """One step of a chain: a frozen, validated set of fields. Subclass one of its kinds, not this.
+
+    Args:
+        *short: The value of the field that `shorthand` names.
+        **fields: Its settings.
+
+    Examples:
+        >>> adam = optzero.nodes.Adam(beta1=0.8)
+        >>> adam.beta1, adam.has(Trait.RANDOM), "mean" in adam.declare((4, 2))
+        (0.8, False, True)
+    """
 
     shorthand: ClassVar[str | None] = None
     """The field that `{Name: value}` and Python's one positional argument set."""
@@ -125,11 +173,11 @@ class Node(Settings, names.Registrable):
             cls.example = {"lr": 0.01, "chain": [cls.__name__]}
 
     def has(self, trait: Trait) -> bool:
-        """Whether the node has a trait. Override this where a trait depends on a field."""
+        """Whether the node has a `trait`. Override this where one depends on a field."""
         return trait in self.traits
 
     def declare(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
-        """The slots for an update of this shape. Override it if they depend on shape or fields."""
+        """The slots for an update of this `shape`. Override it if they depend on that or fields."""
         return self.slots
 
 
@@ -221,7 +269,21 @@ def map_nodes(chain: Chain, change: Callable[[str, Node], Node], at: str = "") -
 
 
 def walk(chain: Sequence[Node], solvers: bool = True, at: str = "") -> Iterator[tuple[str, Node]]:
-    """Every node in a chain, parents first, with its path (`1.inner.0`)."""
+    """Goes through a chain and all the chains inside it, parents first.
+
+    Args:
+        chain: The nodes.
+        solvers: Whether to enter `Solver` fields too.
+        at: What each path begins with.
+
+    Yields:
+        Each node's path, and the node.
+
+    Examples:
+        >>> chain = [optzero.nodes.Sign(), optzero.nodes.Lookahead(modules=["Adam"])]
+        >>> [(path, label(node)) for path, node in walk(chain)]
+        [('0', 'Sign'), ('1', 'Lookahead'), ('1.modules.0', 'Adam')]
+    """
     for index, node in enumerate(chain):
         yield f"{at}{index}", node
         for place, marker, child in children(node):
@@ -235,7 +297,18 @@ def any_has(chain: Sequence[Node], trait: Trait, solvers: bool = True) -> bool:
 
 
 def label(node: Node) -> str:
-    """What the config calls this node: its label, or else its type."""
+    """What the config calls a node, for messages.
+
+    Args:
+        node: Any node.
+
+    Returns:
+        Its label, or else the name of its type.
+
+    Examples:
+        >>> label(optzero.nodes.Adam())
+        'Adam'
+    """
     return node._label or type(node).__name__
 
 

@@ -19,12 +19,33 @@ class Objective:
 
     Nodes read `value`, `gradient`, `point`, `moved`, `hessian` and `residual`. A subclass defines
     `params`, `active`, `loss`, `grads` and `moved`, and `traced` if it has an autograd graph.
+
+    Examples:
+        >>> class Look(WholeVector):
+        ...     traits = Trait.HESSIAN
+        ...
+        ...     def apply(self, update, state):
+        ...         here = state.objective
+        ...         print(here.value, here.gradient.item(), here.hessian().matrix.item())
+        ...         print(here.moved(torch.ones(1)).value, here.mapped(torch.sqrt).value)
+        ...         print(here.with_gradient(lambda at: -at.point).gradient.item())
+        ...         print(here.with_grads([torch.ones(1)]).gradient.item())
+        ...         print(here.proximal(here.point, rate=1.0).item())
+        ...         return update
+        >>> x = torch.tensor([3.0], requires_grad=True)
+        >>> _ = optzero.Modular([x], Look(), lr=1).step(lambda: x.square().sum())
+        9.0 6.0 2.0
+        4.0 3.0
+        -3.0
+        1.0
+        3.0
     """
 
     space: Space
 
     @property
     def params(self) -> Sequence[Tensor]:
+        """The parameters at this point."""
         raise NotImplementedError
 
     @property
@@ -34,17 +55,19 @@ class Objective:
 
     @property
     def loss(self) -> Tensor:
+        """The loss, as a tensor."""
         raise NotImplementedError
 
     @property
     def grads(self) -> Tensors:
+        """Each parameter's gradient, or None for one that takes no part."""
         raise NotImplementedError
 
     def moved(self, step: Tensor, gradient: bool = True) -> "Objective":
-        """The objective at `point - step`. The parameters themselves stay where they are.
+        """The objective at `point` less `step`. The parameters themselves stay where they are.
 
-        Reading its value, its gradient or both costs one call of the closure. Pass
-        `gradient=False` if the value will probably be enough: a gradient may then cost a second.
+        Reading its value, its gradient or both costs one call of the closure. Set `gradient` to
+        False if the value will probably be enough: a gradient may then cost a second.
         """
         raise NotImplementedError
 
@@ -55,6 +78,7 @@ class Objective:
 
     @property
     def residual(self) -> Residual:
+        """The residuals, if the closure returns them."""
         raise RuntimeError("This objective is not a sum of squared residuals.")
 
     @property
@@ -63,7 +87,7 @@ class Objective:
         return None
 
     def proximal(self, point: Tensor, rate: float) -> Tensor:
-        """The proximal point of the chain's constraints and penalties, for the step size `rate`."""
+        """`point` after the chain's constraints and penalties, at the step size `rate`."""
         return point
 
     @property
@@ -72,34 +96,37 @@ class Objective:
         return self.gradient if self.bounds is None else self.bounds.projected(self.gradient)
 
     def note_differences(self, reason: str) -> None:
-        """Called when `hvp_method: auto` falls back to differences."""
+        """Called with the `reason` when `hvp_method: auto` falls back to differences."""
 
     @cached_property
     def value(self) -> float:
+        """The loss, as a number."""
         return float(self.loss)
 
     @cached_property
     def gradient(self) -> Tensor:
+        """The gradient, as one vector."""
         return self.space.flatten(self.grads)
 
     @cached_property
     def point(self) -> Tensor:
+        """The parameters, as one vector."""
         return self.space.flatten(self.params)
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Objective":
-        """The objective whose loss is `function(loss)`. Autograd must be able to follow it."""
+        """The objective whose loss is `function` of this one, which autograd must follow."""
         return _Mapped(self, function)
 
     def with_gradient(self, estimate: Callable[["Objective"], Tensor]) -> "Objective":
-        """The same loss, whose gradient at any point is `estimate(the objective there)`."""
+        """The same loss, whose gradient at any point is `estimate` of the objective there."""
         return _Estimated(self, estimate)
 
     def with_grads(self, grads: Tensors) -> "Objective":
-        """The same objective, with its gradient replaced at this point only."""
+        """The same objective, with `grads` as its gradient at this point only."""
         return _Overridden(self, grads)
 
     def hessian(self, method: HvpMethod = "auto", h: float = 1e-3) -> Curvature:
-        """The Hessian as an operator, by autograd or by differences of the gradient over `h`."""
+        """The Hessian as an operator, by autograd or differences over `h`, as `method` says."""
         exact = method in ("auto", "autograd")
 
         def by_autograd(compute: Callable[[Traced], Tensor]) -> Tensor | None:
@@ -153,13 +180,43 @@ class Objective:
 
 
 def lacks_double_backward(error: RuntimeError) -> bool:
-    """Whether autograd refused, as it does for fused attention and compiled models."""
+    """Recognises autograd's refusal of a second derivative, as for fused attention.
+
+    Args:
+        error: What a backward pass raised.
+
+    Returns:
+        Whether it is such a refusal, so that differences should be used.
+
+    Examples:
+        >>> lacks_double_backward(RuntimeError("derivative for aten::fused is not implemented"))
+        True
+    """
     signs = ("not implemented", "double backward", "donated buffer", "differentiate twice")
     return any(sign in str(error) for sign in signs)
 
 
 class DerivedObjective(Objective):
-    """A base for changed objectives. It takes the point, loss and constraints from `parent`."""
+    """A base for changed objectives. Override `grads`, `moved`, and whatever else changes.
+
+    Args:
+        parent: The objective from which it takes the point, the loss and the constraints.
+
+    Examples:
+        >>> class Uphill(DerivedObjective):
+        ...     loss = property(lambda self: -self.parent.loss)
+        ...     grads = property(lambda self: [-grad for grad in self.parent.grads])
+        ...
+        ...     def moved(self, step, gradient=True):
+        ...         return Uphill(self.parent.moved(step, gradient))
+        >>> class Maximize(Reshaping):
+        ...     def apply(self, objective, state):
+        ...         return Uphill(objective)
+        >>> x = torch.tensor([3.0], requires_grad=True)
+        >>> _ = optzero.Modular([x], Maximize(), lr=0.5).step(lambda: x.square().sum())
+        >>> x.item()
+        6.0
+    """
 
     def __init__(self, parent: Objective) -> None:
         self.parent = parent

@@ -17,7 +17,14 @@ ParamRole = Literal["embedding", "head", "hidden", "vector"]
 
 @dataclass(frozen=True, eq=False)
 class ParamInfo:
-    """What is known of a parameter. A tied one has several names and modules."""
+    """What is known of a parameter: its `tensor`, its `role`, and what the fields below say.
+
+    A tied one has several `names` and `modules`.
+
+    Examples:
+        >>> ParamInfo(torch.zeros(4, 2), "hidden", names=("layer.weight",)).tensor.ndim
+        2
+    """
 
     tensor: Tensor
     role: ParamRole
@@ -101,5 +108,18 @@ Match = Annotated[Selector | Callable[[Tensor], bool], PlainValidator(as_match)]
 
 
 def matches(match: Selector | Callable[[Tensor], bool], param: ParamInfo) -> bool:
-    """Whether a `Match` field selects a parameter."""
+    """Applies a `Match` field, as a container does in `routes`.
+
+    Args:
+        match: The field's value.
+        param: What `routes` was given.
+
+    Returns:
+        Whether the field selects that parameter.
+
+    Examples:
+        >>> split = optzero.nodes.Split(match={"min_ndim": 2}, then=["Sign"])
+        >>> matches(split.match, ParamInfo(torch.zeros(4), "vector"))
+        False
+    """
     return match.matches(param) if isinstance(match, Selector) else bool(match(param.tensor))

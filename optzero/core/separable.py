@@ -9,7 +9,17 @@ from torch import Tensor
 
 
 class Separable(NamedTuple):
-    """Each entry `p` is kept within `[lower, upper]`, and costs `l1 * abs(p)`."""
+    """Each entry `p` is kept within `[lower, upper]`, and costs `l1 * abs(p)`.
+
+    Attributes:
+        lower: The least value of an entry.
+        upper: The greatest.
+        l1: The strength of the penalty.
+
+    Examples:
+        >>> Separable(0, 0.3).rounded(torch.bfloat16)
+        Separable(lower=0.0, upper=0.298828125, l1=0.0)
+    """
 
     lower: float = -math.inf
     upper: float = math.inf

@@ -9,7 +9,16 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Slot:
-    """One buffer of fixed shape. Build it with the functions below."""
+    """One buffer of a node's state. Make it with `full`, `identity`, `ring`, `scalar` or `number`.
+
+    `zeros` and `ones` are `full(0.0)` and `full(1.0)`.
+
+    Examples:
+        >>> slots = {"mean": zeros.rotated, "variance": zeros.reordered}
+        >>> ones.start(buffer := torch.empty(2))
+        >>> buffer
+        tensor([1., 1.])
+    """
 
     fill: float = 0.0
     shape: tuple[int, ...] | None = None  # None: that of the update
@@ -45,7 +54,7 @@ class Slot:
         return replace(self, is_reported=True)
 
     def start(self, buffer: Tensor) -> None:
-        """Writes the initial value."""
+        """Writes the initial value into `buffer`."""
         if self.diagonal:
             buffer.zero_().diagonal(dim1=-2, dim2=-1).fill_(self.fill)
         else:
@@ -55,34 +64,86 @@ class Slot:
 def full(
     value: float, shape: tuple[int, ...] | None = None, dtype: torch.dtype | None = None
 ) -> Slot:
-    """A tensor that starts at `value`. In a pointwise node it has the update's shape."""
+    """Declares a tensor.
+
+    Args:
+        value: What each entry starts as.
+        shape: By default the update's, which is the only one for a pointwise node.
+        dtype: By default the engine's choice of float.
+
+    Returns:
+        An entry for a node's `slots`.
+
+    Examples:
+        >>> slots = {"total": full(1e-12), "row_sums": full(0.0, (8, 1))}
+    """
     return Slot(value, shape, dtype)
 
 
 def identity(size: int, scale: float = 1.0) -> Slot:
-    """A matrix that starts as `scale` times the identity."""
+    """Declares a square matrix that starts as a multiple of the identity.
+
+    Args:
+        size: Its side.
+        scale: What its diagonal starts as.
+
+    Returns:
+        An entry for a node's `slots`.
+
+    Examples:
+        >>> slots = {"covariance": identity(8, scale=1e-6)}
+    """
     return Slot(scale, (size, size), diagonal=True)
 
 
 def ring(length: int) -> Slot:
-    """For pointwise nodes: a list of `length` buffers, oldest first, which start at zero.
+    """Declares, for a pointwise node, a list of buffers, oldest first, which start at zero.
 
     Overwrite the first with what is to be kept: at the next step it is the last.
+
+    Args:
+        length: How many buffers.
+
+    Returns:
+        An entry for a node's `slots`.
+
+    Examples:
+        >>> slots = {"last_updates": ring(3)}
     """
     return Slot(length=length)
 
 
 def scalar(value: float = 0.0, shared: bool = False) -> Slot:
-    """One number for each tensor, kept on its device. A pointwise node's may be `shared` by all.
+    """Declares one number for each tensor, kept on its device.
 
-    A pointwise node may compute its new value only from measures, fields and coefficients, since
-    it sees the tensor piece by piece; that of a `shared` one, only from measures and fields.
+    A pointwise node sees a tensor piece by piece, so it may compute the new value only from
+    reductions such as `state.sum`, fields and coefficients.
+
+    Args:
+        value: What it starts as.
+        shared: For a pointwise node: one number for all tensors, computed without coefficients.
+
+    Returns:
+        An entry for a node's `slots`.
+
+    Examples:
+        >>> slots = {"largest_norm": scalar(0.0).reported}
     """
     return Slot(value, (), shared=shared)
 
 
 def number(value: bool | int | float) -> Slot:
-    """A Python number of the same type as `value`, kept on the host. Assign to change it."""
+    """Declares a Python number, kept on the host. Assign to change it.
+
+    Args:
+        value: What it starts as. It keeps this type.
+
+    Returns:
+        An entry for a node's `slots`.
+
+    Examples:
+        >>> slots = {"restarts": number(0), "radius": number(1.0)}
+    """
     dtype = {bool: torch.bool, int: torch.int64, float: torch.float64}[type(value)]
     return Slot(value, (), dtype, host=True)
 

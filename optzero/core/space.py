@@ -77,5 +77,17 @@ class Space:
 
 
 def masked(tensors: Tensors, active: Sequence[bool]) -> list[Tensor | None]:
-    """The tensors, with None in place of those whose parameters are not active."""
+    """Leaves out the parameters that take no part in a step.
+
+    Args:
+        tensors: One for each parameter.
+        active: Whether each takes part.
+
+    Returns:
+        The tensors, with None in place of those that do not.
+
+    Examples:
+        >>> masked([torch.ones(1), torch.ones(2)], [True, False])
+        [tensor([1.]), None]
+    """
     return [tensor if keep else None for tensor, keep in zip(tensors, active, strict=True)]

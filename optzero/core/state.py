@@ -35,6 +35,14 @@ class State:
 
     Each slot and each child field appears under its own name: a tensor, a list for a `ring`, a
     Python number for a `number`. Each kind of node is given a subclass, which lists the rest.
+
+    Examples:
+        >>> state = State({"generator": torch.Generator()})  # The engine makes a node's.
+        >>> u = torch.tensor([3.0, -4.0])
+        >>> state.sum(u), state.average(u), state.max(u), state.norm(u)
+        (tensor(-1.), tensor(-0.5000), tensor(3.), tensor(5.))
+        >>> state.sample("rademacher", u).abs()
+        tensor([1., 1.])
     """
 
     step: int
@@ -88,22 +96,27 @@ class State:
             slot.copy_(value)
 
     def sum(self, *tensors: Tensor, tensorwise: bool = False) -> Any:
-        """The sum of each tensor's entries: a tensor for one argument, else a tuple.
+        """The sum of the entries of each of `tensors`: a tensor for one, else a tuple.
 
-        In a pointwise node this and the other measures run over all parameters and ranks, or
+        In a pointwise node this and the other reductions run over all parameters and ranks, or
         with `tensorwise` over each parameter. A whole-vector node's cover all ranks too. Each
-        call costs a pass over memory, so measure what is independent in one call.
+        call costs a pass over memory, so reduce what is independent in one call.
         """
         return _unpacked(self._reduce("sum", tensors, tensorwise))
 
     def average(self, *tensors: Tensor, tensorwise: bool = False) -> Any:
+        """The mean of each of `tensors`. `tensorwise` is as for `sum`."""
         return _unpacked(self._reduce("mean", tensors, tensorwise))
 
     def max(self, *tensors: Tensor, tensorwise: bool = False) -> Any:
+        """The largest entry of each of `tensors`. `tensorwise` is as for `sum`."""
         return _unpacked(self._reduce("max", tensors, tensorwise))
 
     def norm(self, *tensors: Tensor, ord: float | str = 2, tensorwise: bool = False) -> Any:
-        """The `ord`-norm; or the mean absolute value (mad), sample std or var, or the sum."""
+        """The `ord`-norm of each of `tensors`. `tensorwise` is as for `sum`.
+
+        `ord` may also be "mad" (the mean absolute value), a sample's "std" or "var", or "sum".
+        """
 
         def measure(kind: Reduction, parts: Sequence[Tensor]) -> Sequence[Tensor]:
             return self._reduce(kind, parts, tensorwise)
@@ -128,7 +141,7 @@ class State:
         return _unpacked(norms)
 
     def sample(self, distribution: Distribution, like: Tensor) -> Tensor:
-        """Noise shaped like a tensor: standard normal, uniform on [-1, 1], of norm 1, or ±1."""
+        """Noise shaped as `like`. The `distribution` is normal, uniform on ±1, of norm 1, or ±1."""
         noise = empty_like(like)
         if distribution == "uniform":
             return noise.uniform_(-1, 1, generator=self.generator)
@@ -153,13 +166,25 @@ class _SeesTensors(State):
 
 
 class PointwiseState(_SeesTensors):
-    """For a `Pointwise` node. Tensors are flat pieces; each coefficient is here by its name."""
+    """For a `Pointwise` node. Tensors are flat pieces; each coefficient is here by its name.
+
+    Examples:
+        >>> class Decay(Pointwise):
+        ...     def apply(self, update: torch.Tensor, state: PointwiseState) -> torch.Tensor:
+        ...         return update + 0.01 * state.param
+    """
 
     __slots__ = ()
 
 
 class PerTensorState(_SeesTensors):
-    """For a `PerTensor` node. If that `stacks`, every tensor has a further axis in front."""
+    """For a `PerTensor` node. If that `stacks`, every tensor has a further axis in front.
+
+    Examples:
+        >>> class Relative(PerTensor):
+        ...     def apply(self, update: torch.Tensor, state: PerTensorState) -> torch.Tensor:
+        ...         return update * state.param.norm()
+    """
 
     __slots__ = ()
     share: Callable[..., Tensor]
@@ -170,6 +195,12 @@ class ProximalState(State):
     """For a `Proximal` node. Each coefficient is here by its name.
 
     It has `step` only if the node has slots, and then if it is elementwise only in `coefficients`.
+    A node with no slots may also be run on a search's trial points.
+
+    Examples:
+        >>> class NeverFalls(Proximal):
+        ...     def apply(self, param: torch.Tensor, state: ProximalState) -> torch.Tensor:
+        ...         return param.maximum(state.param)
     """
 
     __slots__ = ()
@@ -180,7 +211,15 @@ class ProximalState(State):
 
 
 class WholeVectorState(_SeesTensors):
-    """For a `WholeVector`, `Search` or `Reshaping` node. Tensors are vectors of all parameters."""
+    """For a `WholeVector`, `Search` or `Reshaping` node. Tensors are vectors of all parameters.
+
+    Examples:
+        >>> class ByLoss(WholeVector):
+        ...     traits = Trait.LOSS
+        ...
+        ...     def apply(self, update: torch.Tensor, state: WholeVectorState) -> torch.Tensor:
+        ...         return update * state.objective.value
+    """
 
     __slots__ = ()
     objective: Objective
@@ -193,7 +232,13 @@ class WholeVectorState(_SeesTensors):
 
 
 class ContainerState(State):
-    """For a `Container`. A child chain is a function of a flow, and a tensor slot a list."""
+    """For a `Container`. A child chain is a function of a flow, and a tensor slot a list.
+
+    Examples:
+        >>> class SkipLarge(Container):
+        ...     def run(self, flow: Flow, state: ContainerState) -> Flow:
+        ...         return flow if state.total_norm(flow.updates) < 100 else flow.stopped()
+    """
 
     __slots__ = ()
     finite: Callable[[Tensors], bool]
@@ -211,7 +256,13 @@ class ContainerState(State):
 
 
 class ProjectionState(State):
-    """For a `Projection`. Each list has one entry for each parameter that is projected at once."""
+    """For a `Projection`. Each list has one entry for each parameter that is projected at once.
+
+    Examples:
+        >>> class Flat(Projection):
+        ...     def up(self, tensors: list[torch.Tensor], state: ProjectionState):
+        ...         return [flat.view(shape) for flat, shape in zip(tensors, state.shapes)]
+    """
 
     __slots__ = ()
     shapes: list[tuple[int, ...]]

@@ -11,7 +11,14 @@ from optzero.core.space import Space, Tensors
 
 
 class NoGraph(RuntimeError):
-    """The closure cannot be differentiated as often as was asked."""
+    """The closure cannot be differentiated as often as was asked.
+
+    Examples:
+        >>> class Noisy(DerivedObjective):
+        ...     @property
+        ...     def traced(self):
+        ...         raise NoGraph("its gradient has noise added")
+    """
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,20 @@ class Trace:
 
 @dataclass(frozen=True)
 class Traced:
-    """The loss and the gradient, still attached to the graph."""
+    """The `loss` and the `gradient`, still attached to the graph, which `trace` differentiates.
+
+    Examples:
+        >>> class HessianTimesUpdate(WholeVector):
+        ...     traits = Trait.HESSIAN
+        ...
+        ...     def apply(self, update, state):
+        ...         traced = state.objective.traced
+        ...         return traced.trace.pull(traced.gradient, update)
+        >>> x = torch.ones(1, requires_grad=True)
+        >>> _ = optzero.Modular([x], HessianTimesUpdate(), lr=1).step(lambda: x.square().sum())
+        >>> x.item()
+        -3.0
+    """
 
     loss: Tensor
     gradient: Tensor
@@ -88,17 +108,31 @@ class Traced:
 
 @dataclass(frozen=True)
 class Residual:
-    """The vector `r` of a loss `sum(r**2)`, and its Jacobian `J`."""
+    """The vector `r` of a loss `sum(r**2)`, `attached` to the graph that `trace` differentiates.
+
+    Examples:
+        >>> class Look(WholeVector):
+        ...     traits = Trait.RESIDUALS | Trait.HESSIAN
+        ...
+        ...     def apply(self, update, state):
+        ...         residual = state.objective.residual
+        ...         print(residual.jacobian().tolist(), residual.gram()(torch.ones(1)).tolist())
+        ...         return update
+        >>> x = torch.ones(1, requires_grad=True)
+        >>> _ = optzero.Modular([x], Look(), lr=1).step(lambda: x * torch.tensor([3.0, 4.0]))
+        [[3.0], [4.0]] [25.0]
+    """
 
     attached: Tensor
     trace: Trace
 
     @property
     def values(self) -> Tensor:
+        """`r`, without its graph."""
         return self.attached.detach()
 
     def jacobian(self) -> Tensor:
-        """By a pass per variable where that is cheaper and sound, and else a pass per residual."""
+        """The matrix `J`: by a pass per variable where that is cheaper and sound, else per row."""
         if len(self.attached) > 4 * self.trace.space.size:
             with suppress(RuntimeError):
                 transposed, weights, forward = self._transposed()

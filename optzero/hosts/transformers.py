@@ -26,7 +26,8 @@ class FollowTrainer(TrainerCallback):
     - The default linear decay gives way to a schedule in the config, or to a schedule-free chain.
     - Scheduled values are logged, as `optzero/lr` and the like, and so are a monitor's figures.
 
-    Naming it, as in `Trainer(model, args, callbacks=[FollowTrainer()])`, changes nothing.
+    Examples:
+        >>> callbacks = [FollowTrainer()]  # Giving a `Trainer` these changes nothing.
     """
 
     _followed: "weakref.ref[Driven] | None" = None

@@ -24,8 +24,10 @@ def record(
         maximize: Whether a higher value is better. By default the last word of `metric` tells.
         all_ranks: Promises that every process makes this call, so that a search can end them all.
 
-    Example:
-        `optzero.record(step, accuracy, metric="accuracy")`, where the loop validates.
+    Examples:
+        >>> def validate(step, model, inputs, labels):  # Called under `@hydra.main`.
+        ...     accuracy = (model(inputs).argmax(1) == labels).float().mean()
+        ...     optzero.record(step, accuracy, metric="accuracy")
     """
     from optzero.lab.hydra_app.recording import add_point
 

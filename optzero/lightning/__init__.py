@@ -12,7 +12,9 @@ class FollowTrainer(Follower, Callback):
     - `total_steps: auto` becomes the number of steps that each optimizer will take.
     - The rate and scheduled values are logged, as `optzero/lr` and the like.
 
-    Naming it, as in `Trainer(callbacks=[FollowTrainer()])`, changes nothing.
+    Examples:
+        >>> from lightning import Trainer
+        >>> trainer = Trainer(callbacks=[FollowTrainer()])  # The same as without it.
     """
 
 

@@ -27,8 +27,9 @@ class RecordRun(Callback):
         stop_early: End training when the weights or `metric` are not finite, or when `metric` is
             a loss that has risen tenfold.
 
-    Example:
-        `Trainer(callbacks=[RecordRun("val/loss")])`, inside a function marked `@hydra.main`.
+    Examples:
+        >>> from lightning import Trainer
+        >>> trainer = Trainer(callbacks=[RecordRun("val/loss")])  # Fit it under `@hydra.main`.
     """
 
     def __init__(self, metric: str, maximize: bool | None = None, stop_early: bool = False) -> None:

@@ -12,12 +12,35 @@ from torch import Tensor
 
 
 def eigh(matrices: Tensor, triangle: str = "L") -> Sequence[Tensor]:
-    """The eigenvalues and eigenvectors of `torch.linalg.eigh`."""
+    """`torch.linalg.eigh`, tried again on the CPU if an accelerator's solver fails.
+
+    Args:
+        matrices: A symmetric matrix, or a stack of them.
+        triangle: "L" or "U": the half that is read.
+
+    Returns:
+        The eigenvalues, rising, and the eigenvectors.
+
+    Examples:
+        >>> linalg.eigh(torch.tensor([[2.0, 1], [1, 2]]))[0]
+        tensor([1., 3.])
+    """
     return _factors(partial(torch.linalg.eigh, UPLO=triangle), matrices)
 
 
 def svd(matrices: Tensor) -> Sequence[Tensor]:
-    """The thin `U`, `S` and `Vᵀ` of `torch.linalg.svd`."""
+    """The thin `torch.linalg.svd`, tried again on the CPU if an accelerator's solver fails.
+
+    Args:
+        matrices: A matrix, or a stack of them.
+
+    Returns:
+        `U`, `S` and `Vᵀ`.
+
+    Examples:
+        >>> linalg.svd(torch.tensor([[3.0, 4]]))[1]
+        tensor([5.])
+    """
     return _factors(partial(torch.linalg.svd, full_matrices=False), matrices)
 
 

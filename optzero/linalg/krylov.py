@@ -12,14 +12,34 @@ Reason = Literal["converged", "max_iterations", "negative_curvature", "boundary"
 
 
 class Solution(NamedTuple):
-    """The last finite iterate, and why the solver stopped there."""
+    """What an iterative solver returns.
+
+    Attributes:
+        x: The last finite iterate.
+        reason: Why the solver stopped there.
+
+    Examples:
+        >>> linalg.conjugate_gradients(torch.neg, torch.ones(2), tol=1e-6, maxiter=5)
+        Solution(x=tensor([0., 0.]), reason='negative_curvature')
+    """
 
     x: Tensor
     reason: Reason
 
 
 def length(vector: Tensor) -> float:
-    """The Euclidean norm, also where the squares would overflow or underflow."""
+    """The Euclidean norm, also where the squares would overflow or underflow.
+
+    Args:
+        vector: Any tensor.
+
+    Returns:
+        Its norm, as a Python number.
+
+    Examples:
+        >>> f"{linalg.length(torch.tensor([3e30, 4e30])):.0e}"
+        '5e+30'
+    """
     largest = float(vector.abs().max()) if vector.numel() else 0.0
     return largest * float((vector / largest).norm()) if 0 < largest < math.inf else largest
 
@@ -33,10 +53,25 @@ def conjugate_gradients(
     radius: float | None = None,
     precondition: Operator | None = None,
 ) -> Solution:
-    """Solves `A x = target` to a relative residual of `tol` (Hestenes and Stiefel, 1952).
+    """Solves `A x = target` for a symmetric `A` (Hestenes and Stiefel, 1952).
 
-    With `truncate` it stops at a direction whose curvature is not positive. With `radius` it
-    follows such a direction, or one that leaves the ball, to the boundary (Steihaug, 1983).
+    Args:
+        product: Multiplies by `A`.
+        target: The right-hand side.
+        tol: The relative residual at which to stop.
+        maxiter: The most products.
+        truncate: Whether to stop at a direction whose curvature is not positive.
+        radius: Follows such a direction, or one that leaves this ball, to the boundary
+            (Steihaug, 1983).
+        precondition: Multiplies by an approximate inverse of `A`.
+
+    Returns:
+        The last iterate, and why it is the last.
+
+    Examples:
+        >>> a = torch.tensor([[2.0, 1], [1, 2]])
+        >>> linalg.conjugate_gradients(a.mv, torch.tensor([4.0, 5]), tol=1e-5, maxiter=5).x
+        tensor([1.0000, 2.0000])
     """
     x, scale = torch.zeros_like(target), length(target)
     if scale == 0:
@@ -73,8 +108,21 @@ def minres(
 ) -> Solution:
     """Minimises `‖A x - target‖` over the Krylov space (Paige and Saunders, 1975).
 
-    With `truncate` it stops once that space holds curvature that is not positive (Liu and
-    Roosta, 2022), so that `x` has a positive product with `target`.
+    Args:
+        product: Multiplies by the symmetric `A`.
+        target: The right-hand side.
+        tol: The relative residual at which to stop.
+        maxiter: The most products.
+        truncate: Whether to stop once that space holds curvature that is not positive (Liu and
+            Roosta, 2022), so that `x` has a positive product with `target`.
+
+    Returns:
+        The last iterate, and why it is the last.
+
+    Examples:
+        >>> a = torch.tensor([[2.0, 0], [0, -4]])
+        >>> linalg.minres(a.mv, torch.ones(2), tol=1e-5, maxiter=5, truncate=False).x
+        tensor([ 0.5000, -0.2500])
     """
     x, scale = torch.zeros_like(target), length(target)
     if scale == 0:
@@ -110,7 +158,20 @@ def minres(
 
 
 def to_boundary(start: Tensor, direction: Tensor, radius: float) -> Tensor:
-    """Where the ray from `start`, inside the ball, leaves it."""
+    """Follows a ray to the edge of a ball around zero.
+
+    Args:
+        start: A point inside the ball.
+        direction: That of the ray.
+        radius: That of the ball.
+
+    Returns:
+        The point at which the ray leaves it.
+
+    Examples:
+        >>> linalg.to_boundary(torch.tensor([3.0, 0]), torch.tensor([0.0, 1]), radius=5)
+        tensor([3., 4.])
+    """
     inside, unit = start / radius, direction / length(direction)
     along, room = float(inside @ unit), max(1 - float(inside @ inside), 0.0)
     return start + unit * (radius * (math.sqrt(along * along + room) - along))

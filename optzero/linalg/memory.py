@@ -25,7 +25,19 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
 
 
 def empty_like(tensor: Tensor) -> Tensor:
-    """A contiguous tensor from `empty`, to pass as `out` in place of a large temporary."""
+    """Memory to pass as `out` in place of a large temporary. On a CPU it is in huge pages.
+
+    Args:
+        tensor: Has the shape, dtype and device.
+
+    Returns:
+        A contiguous tensor whose entries are not set.
+
+    Examples:
+        >>> x = torch.ones(2)
+        >>> torch.add(x, x, out=linalg.empty_like(x))
+        tensor([2., 2.])
+    """
     return empty(tensor.shape, tensor.dtype, tensor.device)
 
 

@@ -31,18 +31,51 @@ _BFLOAT16_SIDE = 96  # Below it, a CPU spends more on starting a product than bf
 
 
 def newton_schulz(steps: int) -> list[Quintic]:
-    """Muon's steps (Jordan et al., 2024), which leave singular values in about [0.7, 1.2]."""
+    """Muon's steps (Jordan et al., 2024), which leave singular values in about [0.7, 1.2].
+
+    Args:
+        steps: How many.
+
+    Returns:
+        The `quintics` for `polar_by_iteration`.
+
+    Examples:
+        >>> linalg.newton_schulz(1)
+        [(3.4445, -4.775, 2.0315)]
+    """
     return [_NEWTON_SCHULZ] * steps
 
 
 def polar_express(steps: int) -> list[Quintic]:
-    """The minimax steps of Amsel et al., 2025, for singular values from 0.001. They converge."""
+    """The minimax steps of Amsel et al., 2025, for singular values from 0.001. They converge.
+
+    Args:
+        steps: How many.
+
+    Returns:
+        The `quintics` for `polar_by_iteration`.
+
+    Examples:
+        >>> linalg.polar_express(9)[-1]
+        (1.875, -1.25, 0.375)
+    """
     safe = [(a / _SAFETY, b / _SAFETY**3, c / _SAFETY**5) for a, b, c in _POLAR_EXPRESS]
     return (safe + [_CONVERGENT] * steps)[:steps]
 
 
 def polar_by_svd(stack: Tensor) -> Tensor:
-    """Directions whose singular values are lost in rounding are left out. NaNs on failure."""
+    """The exact orthogonal factor, less directions whose singular values are lost in rounding.
+
+    Args:
+        stack: Matrices, along a first axis.
+
+    Returns:
+        `U Vᵀ` of each, or NaNs for one that fails.
+
+    Examples:
+        >>> linalg.polar_by_svd(torch.tensor([[[3.0, 4]]]))
+        tensor([[[0.6000, 0.8000]]])
+    """
 
     def factor(matrices: Tensor) -> Tensor:
         left, values, right = svd(matrices)
@@ -56,11 +89,25 @@ def polar_by_svd(stack: Tensor) -> Tensor:
 def polar_by_iteration(
     stack: Tensor, quintics: Sequence[Quintic], dtype: torch.dtype, eps: float = 0.0
 ) -> Tensor:
-    """Scales each matrix to a Frobenius norm of 1, then takes these steps in `dtype`.
+    """Scales each matrix to a Frobenius norm of 1, then brings its singular values near 1.
 
     A step is `X = Z X`, with `Z` a polynomial in the Gram matrix `R = X Xᵀ` of the shorter side.
     Where it is cheaper, several are taken on `R` alone (`R = Z R Z`), and the product of their
-    `Z` is applied to `X` once. A matrix whose norm is below `eps` is divided by `eps` instead.
+    `Z` is applied to `X` once.
+
+    Args:
+        stack: Matrices, along a first axis.
+        quintics: The steps, from `newton_schulz` or `polar_express`.
+        dtype: In which to take them.
+        eps: A matrix whose norm is below it is divided by it instead.
+
+    Returns:
+        About `U Vᵀ` of each, in the dtype of `stack`.
+
+    Examples:
+        >>> steps = linalg.polar_express(9)
+        >>> linalg.polar_by_iteration(torch.tensor([[[3.0, 4]]]), steps, torch.float32)
+        tensor([[[0.6000, 0.8000]]])
     """
     x = peak_scaled(stack)
     x = x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=1))
@@ -83,7 +130,19 @@ def polar_by_iteration(
 
 @cache
 def bfloat16_is_faster(device: torch.device, side: int) -> bool:
-    """For matrices with this shorter side. Without units for it, it is many times slower."""
+    """Chooses a dtype for products. Without units for bfloat16, it is many times slower.
+
+    Args:
+        device: Where the matrices are.
+        side: Their shorter side.
+
+    Returns:
+        Whether they multiply faster in bfloat16 than in float32.
+
+    Examples:
+        >>> linalg.bfloat16_is_faster(torch.device("cpu"), side=8)
+        False
+    """
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     if device.type != "cpu" or side < _BFLOAT16_SIDE or not torch.backends.mkldnn.is_available():

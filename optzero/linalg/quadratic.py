@@ -21,6 +21,15 @@ class Quadratic:
     `V` is `vectors`, which may leave out directions in which both `B` and `g` vanish. Variables
     are sorted by scale before a decomposition, and rounding noise is judged direction by
     direction, so that badly scaled variables keep their small eigenvalues.
+
+    Examples:
+        >>> model = linalg.Quadratic.of_matrix(torch.tensor([[2.0]]), torch.tensor([8.0]))
+        >>> model.newton(), model.within(radius=1)
+        (tensor([4.]), (tensor([1.]), 7.0))
+        >>> model.cubic(sigma=1)[0]
+        tensor([2.])
+        >>> linalg.Quadratic.of_factor(torch.tensor([[2.0]]), torch.tensor([8.0])).newton()
+        tensor([2.])
     """
 
     values: Tensor
@@ -29,7 +38,7 @@ class Quadratic:
 
     @classmethod
     def of_matrix(cls, matrix: Tensor, gradient: Tensor) -> "Quadratic":
-        """The model whose `B` is the symmetric part of `matrix`."""
+        """The model whose `B` is the symmetric part of `matrix`, and whose `g` is `gradient`."""
         matrix = matrix / 2 + matrix.T / 2
         order = _by_size(matrix.abs().amax(0))
         live = matrix[order][:, order]
@@ -42,9 +51,9 @@ class Quadratic:
     def of_factor(
         cls, factor: Tensor, gradient: Tensor, residual: Tensor | None = None
     ) -> "Quadratic":
-        """The model whose `B` is `FᵀF`. That product, which loses half the digits, is not formed.
+        """The model whose `B` is `FᵀF` for this `factor`. Forming that would lose half the digits.
 
-        If the gradient is `Fᵀ residual`, saying so spares the slopes the same loss.
+        If `gradient` is `Fᵀ` times `residual`, saying so spares the slopes the same loss.
         """
         norms = factor.abs().amax(0)
         order = _by_size(norms)
@@ -89,7 +98,7 @@ class Quadratic:
         )
 
     def cubic(self, sigma: float) -> tuple[Tensor, float]:
-        """The best step less a cost of `sigma * ‖s‖³ / 3`, and its decrease less that cost."""
+        """The best step less a cost of `sigma` times `‖s‖³ / 3`, and its decrease less that."""
 
         def bounds(gaps: Tensor, floor: float) -> Tensor:
             pull = sigma * self.slopes.abs()
@@ -133,7 +142,19 @@ class Quadratic:
 
 
 def solve_definite(matrix: Tensor, target: Tensor) -> Tensor | None:
-    """The solution by Cholesky, or None unless the matrix is positive beyond rounding."""
+    """Solves a linear system by Cholesky.
+
+    Args:
+        matrix: Symmetric.
+        target: The right-hand side.
+
+    Returns:
+        The solution, or None unless the matrix is positive beyond rounding.
+
+    Examples:
+        >>> linalg.solve_definite(4 * torch.eye(2), torch.ones(2))
+        tensor([0.2500, 0.2500])
+    """
     lower, failed = torch.linalg.cholesky_ex(matrix)
     if failed or (lower.diagonal().square() <= len(matrix) * _noise(matrix.diagonal())).any():
         return None

@@ -39,22 +39,54 @@ def guarded(
 
 
 def finite(stack: Tensor) -> Tensor:
-    """For each matrix, whether all of its entries are finite."""
+    """Looks for infinities and NaNs.
+
+    Args:
+        stack: Matrices, along a first axis.
+
+    Returns:
+        For each, whether all of its entries are finite.
+
+    Examples:
+        >>> linalg.finite(torch.tensor([[[1.0]], [[torch.inf]]]))
+        tensor([ True, False])
+    """
     # Several times faster than `isfinite` and `all`, and without their temporary.
     return stack.amax((1, 2)).isfinite() & stack.amin((1, 2)).isfinite()
 
 
 def peak_scaled(stack: Tensor) -> Tensor:
-    """Each matrix over its largest magnitude, so that sums of squares stay in range."""
+    """Scales matrices so that sums of their squares stay in range.
+
+    Args:
+        stack: Matrices, along a first axis.
+
+    Returns:
+        Each over its largest magnitude.
+
+    Examples:
+        >>> linalg.peak_scaled(torch.tensor([[[1.0, -4]]])).tolist()
+        [[[0.25, -1.0]]]
+    """
     peak = stack.amax((1, 2), keepdim=True).maximum(stack.amin((1, 2), keepdim=True).neg_())
     return stack / peak.clamp_(min=torch.finfo(stack.dtype).tiny)
 
 
 def inverse_root(stack: Tensor, root: float, pseudo: bool = False) -> Tensor:
-    """Positive semi-definite matrices to the power `-1/root`.
+    """Raises positive semi-definite matrices to the power `-1/root`.
 
-    Eigenvalues that are lost in the rounding of the largest are raised to that level, or with
-    `pseudo` left out. A zero matrix, which says nothing of any direction, gives the identity.
+    Args:
+        stack: Matrices, along a first axis.
+        root: 2 for the inverse square root.
+        pseudo: Whether to leave out eigenvalues that are lost in the rounding of the largest.
+            Otherwise they are raised to that level.
+
+    Returns:
+        The powers. A zero matrix, which says nothing of any direction, gives the identity.
+
+    Examples:
+        >>> linalg.inverse_root(torch.tensor([[[16.0]]]), root=4)
+        tensor([[[0.5000]]])
     """
 
     def power(matrices: Tensor) -> Tensor:
@@ -71,10 +103,20 @@ def inverse_root(stack: Tensor, root: float, pseudo: bool = False) -> Tensor:
 
 
 def eigenbasis(stack: Tensor) -> Tensor:
-    """The eigenvectors of positive semi-definite matrices, as columns, the largest first.
+    """The eigenvectors of positive semi-definite matrices.
 
     Any basis of a null space would do, and rounding would pick one. So that nearly equal matrices
     get nearly equal bases, it is the one in which a fixed matrix is diagonal there.
+
+    Args:
+        stack: Matrices, along a first axis.
+
+    Returns:
+        The eigenvectors of each as columns, the largest first.
+
+    Examples:
+        >>> linalg.eigenbasis(torch.tensor([[[1.0, 0], [0, 5]]])).abs().tolist()
+        [[[0.0, 1.0], [1.0, 0.0]]]
     """
 
     def vectors(matrices: Tensor) -> Tensor:
@@ -93,9 +135,20 @@ def eigenbasis(stack: Tensor) -> Tensor:
 
 
 def power_step(stack: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
-    """`stack @ basis`, with the columns sorted by their estimated eigenvalues; and that order.
+    """One step of power iteration, to be followed by `orthonormalized`.
 
     A slight shift of the spectrum keeps rounding from choosing what becomes of a null space.
+
+    Args:
+        stack: Positive semi-definite matrices, along a first axis.
+        basis: Estimates of their eigenvectors, as columns.
+
+    Returns:
+        `stack @ basis`, with the columns sorted by their estimated eigenvalues; and that order.
+
+    Examples:
+        >>> linalg.power_step(torch.tensor([[[1.0, 0], [0, 5]]]), torch.eye(2)[None])[1]
+        tensor([[1, 0]])
     """
     power = mirror_(stack).bmm(basis)
     spare = basis * power
@@ -107,7 +160,18 @@ def power_step(stack: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def orthonormalized(stack: Tensor) -> Tensor:
-    """The Q of the thin QR decomposition of each square or tall matrix."""
+    """Makes the columns of matrices orthonormal.
+
+    Args:
+        stack: Square or tall matrices, along a first axis.
+
+    Returns:
+        The Q of the thin QR decomposition of each.
+
+    Examples:
+        >>> linalg.orthonormalized(torch.tensor([[[3.0], [4]]])).abs().flatten()
+        tensor([0.6000, 0.8000])
+    """
 
     def factor(matrices: Tensor) -> Tensor:
         if not matrices.is_cpu:
@@ -119,10 +183,21 @@ def orthonormalized(stack: Tensor) -> Tensor:
 
 
 def leading_subspace(stack: Tensor, rank: int, left: bool, floor: float = 0.0) -> Tensor:
-    """The first `rank` left or right singular vectors of each matrix, as rows.
+    """The first singular vectors of matrices.
 
-    A row is zero if its singular value is not above `floor`, or is lost in the rounding of the
-    largest: rounding would choose that direction.
+    Args:
+        stack: Matrices, along a first axis.
+        rank: How many vectors of each.
+        left: Whether the left ones, or else the right.
+        floor: The singular value that a vector's must be above.
+
+    Returns:
+        The vectors, as rows. A row is zero if its singular value is not above `floor`, or is lost
+        in the rounding of the largest: rounding would choose that direction.
+
+    Examples:
+        >>> linalg.leading_subspace(torch.tensor([[[3.0, 4]]]), rank=1, left=False).abs()
+        tensor([[[0.6000, 0.8000]]])
     """
     noise = torch.finfo(stack.dtype).eps * max(_NOISE, max(stack.shape[1:]) ** 0.5)
 

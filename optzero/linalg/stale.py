@@ -13,11 +13,22 @@ _PROBES = 16
 
 
 def growth(total: Tensor, power: Tensor, root: float, columns: Tensor) -> Tensor:
-    """How many times larger each matrix now is than when its `power` of `-1/root` was taken.
+    """How many times larger each matrix now is than when an inverse root of it was taken.
 
-    That is the Rayleigh quotient of `B^(-1/2) A B^(-1/2)` along the `columns`, where `A` is the
-    matrix now, as `add_gram_` leaves it in `total`, and `B` the matrix then. Many columns are first
-    mixed into a few, in a fixed way, so this costs far less than a product of two matrices.
+    Args:
+        total: The matrices now, `A`, as `add_gram_` leaves them.
+        power: The matrices then, `B`, to the power `-1/root`.
+        root: That root.
+        columns: Directions to measure along. Many are first mixed into a few, in a fixed way, so
+            this costs far less than a product of two matrices.
+
+    Returns:
+        The Rayleigh quotient of each `B^(-1/2) A B^(-1/2)` along the columns.
+
+    Examples:
+        >>> one = torch.ones(1, 1, 1)
+        >>> linalg.growth(12 * one, linalg.inverse_root(4 * one, 2), 2, one).round()
+        tensor([3.])
     """
     if columns.shape[2] > _PROBES:
         columns = columns @ _mixture(columns.shape[2], columns.dtype, columns.device)

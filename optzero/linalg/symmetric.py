@@ -13,7 +13,20 @@ _SHORT_SIZE = 768
 
 
 def symmetric_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for stacks of matrices, where the result is symmetric."""
+    """Multiplies matrices whose product is known to be symmetric, with about half of the work.
+
+    Args:
+        left: Matrices, along a first axis.
+        right: As many others.
+
+    Returns:
+        `left @ right`.
+
+    Examples:
+        >>> x = torch.tensor([[[3.0, 4]]])
+        >>> linalg.symmetric_product(x, x.mT)
+        tensor([[[25.]]])
+    """
     size = left.shape[1]
     least = _SHORT_SIZE if left.dtype.itemsize < 4 else 2 * _PANEL_ROWS
     if size < least or left.shape[2] < _MIRROR_DEPTH or not left.is_cpu:
@@ -30,6 +43,18 @@ def add_gram_(total: Tensor, rows: Tensor, keep: float, gain: float) -> None:
     """`total = keep * total + gain * rows @ rowsᵀ`, right in the lower triangle alone.
 
     That is all that `eigh` reads. For other uses, see `mirror_`.
+
+    Args:
+        total: Square matrices, along a first axis. They are changed in place.
+        rows: A matrix for each.
+        keep: The weight of the old total.
+        gain: The weight of the new term.
+
+    Examples:
+        >>> total = torch.ones(1, 1, 1)
+        >>> linalg.add_gram_(total, torch.tensor([[[3.0, 4]]]), keep=0.5, gain=2)
+        >>> total.item()
+        50.5
     """
     if rows.shape[1] < 2 * _PANEL_ROWS or not rows.is_cpu:
         total.baddbmm_(rows, rows.mT, beta=keep, alpha=gain)

@@ -29,6 +29,18 @@ class Result:
 
     `jacobian`, `covariance` and `stderr` cost one more call of the closure, when first asked for.
     They describe that point, and take the parameters as one vector in the order given.
+
+    Attributes:
+        steps: Steps of the optimizer.
+        reason: The limit or the event that ended the run.
+        optimizer: The one that took the steps, and can take more.
+
+    Examples:
+        >>> y = torch.tensor([1.0, 3.0], dtype=torch.float64)
+        >>> mean = torch.zeros(1, dtype=torch.float64, requires_grad=True)
+        >>> result = optzero.minimize(lambda: mean - y, [mean], preset="levenberg_marquardt")
+        >>> print(f"{mean.item():.3f} +/- {result.stderr.item():.3f}")
+        2.000 +/- 1.000
     """
 
     loss: float
@@ -50,6 +62,7 @@ class Result:
 
     @property
     def converged(self) -> bool:
+        """Whether the run ended by meeting a tolerance."""
         return self.reason in ("gtol", "ftol", "xtol")
 
     @property

@@ -72,9 +72,9 @@ def minimize(
         limits above, `stalled` if the searches get no further, or `non_finite`. A step that leads
         to a loss or a gradient that is not finite is undone.
 
-    Example:
+    Examples:
         >>> x = torch.zeros(2, dtype=torch.float64, requires_grad=True)
-        >>> result = minimize(lambda: (x - 3).square().sum(), [x], bounds=[(None, 2)])
+        >>> result = optzero.minimize(lambda: (x - 3).square().sum(), [x], bounds=[(None, 2)])
         >>> result.converged, x.tolist()
         (True, [2.0, 2.0])
     """

@@ -37,8 +37,10 @@ def build(
     Returns:
         The optimizer, with its state allocated.
 
-    Example:
+    Examples:
         >>> optimizer = optzero.build(torch.nn.Linear(4, 2), preset="soap", lr=3e-3)
+        >>> optimizer.param_groups[0]["lr"]
+        0.003
     """
     return Spec.load(source, **overrides)(params, model=model, process_group=process_group)
 
@@ -46,11 +48,17 @@ def build(
 class Optimizer(Modular):
     """A `Modular` whose constructor names a config's keys: the usual `_target_` for Hydra.
 
-    A key that is left out keeps the preset's value, and None clears that.
+    Args:
+        params: A module, or tensors, named tensors or group dicts.
+        model: As for `build`.
+        process_group: As for `build`.
+        **config: Like the other arguments, top-level keys of a config. One that is left out keeps
+            the preset's value, and None clears that.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(4, 2)
-        >>> optimizer = optzero.Optimizer(model.parameters(), 3e-4, preset="adamw")
+        >>> optzero.Optimizer(model.parameters(), 3e-4, preset="adamw").param_groups[0]["lr"]
+        0.0003
     """
 
     def __init__(

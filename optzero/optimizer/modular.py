@@ -50,8 +50,8 @@ def resolve_config(source: object, key: str | None = None, /, **overrides: Any) 
 class Spec:
     """A validated config as plain data. Call it with parameters to get an optimizer.
 
-    It stands in for `functools.partial(Optimizer, **config)`, and can be pickled. Two are equal
-    if they make the same optimizer, however each was written.
+    It stands in for `functools.partial(Optimizer, **config)`, can be pickled, and loads with
+    `weights_only=True`. Two are equal if they make the same optimizer, however each was written.
 
     Args:
         **config: A config's top-level keys.
@@ -59,9 +59,10 @@ class Spec:
     Raises:
         ConfigError: With every fault in the config.
 
-    Example:
+    Examples:
         >>> spec = optzero.Spec(preset="adamw", lr=3e-4)
-        >>> optimizer = spec(torch.nn.Linear(4, 2))
+        >>> spec(torch.nn.Linear(4, 2)).param_groups[0]["lr"]
+        0.0003
     """
 
     _resolved: Resolved
@@ -83,8 +84,13 @@ class Spec:
             key: Where the optimizer is in a larger config, such as "model.optimizer".
             **overrides: Keys, which may be dotted. Mappings merge, and all else replaces.
 
-        Example:
+        Returns:
+            The validated config.
+
+        Examples:
             >>> spec = optzero.Spec.load({"preset": "adamw"}, **{"nodes.Adam.beta2": 0.95})
+            >>> spec.keywords["nodes"]["Adam"]["beta2"]
+            0.95
         """
         if isinstance(source, Spec):
             return source._with(overrides)
@@ -114,11 +120,28 @@ class Spec:
         return dict(plain(self._resolved.keywords))
 
     def to_dict(self) -> dict[str, Any]:
-        """The config as data that JSON can hold. Refuses unregistered nodes and functions."""
+        """The config as data that JSON can hold. Refuses unregistered nodes and functions.
+
+        Returns:
+            The top-level keys, with the preset expanded.
+
+        Examples:
+            >>> optzero.Spec(lr=0.1, chain=[optzero.nodes.Sign()]).to_dict()
+            {'lr': 0.1, 'chain': ['Sign']}
+        """
         return dict(as_data(self._resolved.keywords))
 
     def to_yaml(self) -> str:
-        """The config as the text of a file. Refuses unregistered nodes and functions."""
+        """The config as a file. Refuses unregistered nodes and functions.
+
+        Returns:
+            Text that `load` reads back as an equal `Spec`.
+
+        Examples:
+            >>> print(optzero.Spec(lr=0.1, chain=["Sign"]).to_yaml())
+            lr: 0.1
+            chain: [Sign]
+        """
         return as_yaml(self._resolved.keywords)
 
     @classmethod
@@ -173,9 +196,11 @@ class Modular(torch.optim.Optimizer):
         process_group: As for `build`.
         **config: A config's other top-level keys.
 
-    Example:
+    Examples:
         >>> from optzero.nodes import Adam, WeightDecay
         >>> optimizer = optzero.Modular(torch.nn.Linear(4, 2), Adam(), WeightDecay(0.01), lr=3e-4)
+        >>> isinstance(optimizer, torch.optim.Optimizer)
+        True
     """
 
     _binding: Binding
@@ -238,6 +263,12 @@ class Modular(torch.optim.Optimizer):
 
         Returns:
             What the first call of the closure returned, or None.
+
+        Examples:
+            >>> x = torch.tensor([3.0], requires_grad=True)
+            >>> loss = optzero.build([x], chain=["Sign"], lr=0.5).step(lambda: x.square().sum())
+            >>> loss.item(), x.item()
+            (9.0, 2.5)
         """
         if torch.compiler.is_compiling() or step_is_watched(self):
             return _watched_step(self, closure)
@@ -263,15 +294,41 @@ class Modular(torch.optim.Optimizer):
         return self._binding.progress.training
 
     def train(self, mode: bool = True) -> None:
-        """Gives the model its training parameters. Only schedule-free chains have others."""
+        """Gives the model its training weights. Only chains with evaluation weights have others.
+
+        Args:
+            mode: False does the opposite, as `eval` does.
+
+        Examples:
+            >>> optimizer = optzero.build(torch.nn.Linear(4, 2), preset="schedule_free_adamw")
+            >>> optimizer.eval()  # Validate, or save the model.
+            >>> optimizer.train()
+            >>> optimizer.training
+            True
+        """
         self._binding.set_mode(mode)
 
     def eval(self) -> None:
-        """Gives the model the parameters on which it should be evaluated and saved."""
+        """Gives the model the parameters on which it should be evaluated and saved.
+
+        Examples:
+            >>> optimizer = optzero.build(torch.nn.Linear(4, 2), preset="schedule_free_adamw")
+            >>> optimizer.eval()
+            >>> optimizer.training
+            False
+        """
         self.train(False)
 
     def explain(self) -> str:
-        """The tree with its resolved values, which parameters go where, and the state's size."""
+        """Describes the optimizer for a reader.
+
+        Returns:
+            The chain with its settings, which parameters go where, and the size of the state.
+
+        Examples:
+            >>> "Orthogonalize" in optzero.build(torch.nn.Linear(4, 2), preset="muon").explain()
+            True
+        """
         return explain(self._binding.blueprint, self._ready(), self.param_groups, self.total_steps)
 
     def node(self, name: str) -> NodeView:
@@ -280,9 +337,16 @@ class Modular(torch.optim.Optimizer):
         Args:
             name: The node's label, or its path such as "1.inner.0".
 
-        Example:
-            >>> optimizer = optzero.build(torch.nn.Linear(4, 2), preset="adamw")
-            >>> means = optimizer.node("Adam").mean  # By parameter.
+        Returns:
+            An object with a method for each action, and a copy of each slot: a dict by parameter,
+            or one value if the node couples the parameters.
+
+        Examples:
+            >>> x = torch.tensor([3.0], requires_grad=True)
+            >>> optimizer = optzero.build([x], chain=[{"Adam": {"beta1": 0.5}}], lr=0.1)
+            >>> _ = optimizer.step(lambda: x.square().sum())
+            >>> optimizer.node("Adam").mean[x]  # Half of the gradient.
+            tensor([3.])
         """
         return NodeView(self._ready, name)
 
@@ -293,9 +357,15 @@ class Modular(torch.optim.Optimizer):
             on: A number N measures every Nth step, and False stops it. True keeps the interval
                 that it has or that the config's `monitor` gives, and else measures every step.
 
-        Example:
-            >>> optimizer = optzero.build(torch.nn.Linear(4, 2), preset="adamw", monitor=100)
-            >>> figures = optimizer.monitor().take()  # After a step. Empty, if there are no new.
+        Returns:
+            The optimizer's one monitor, with all that it has measured so far.
+
+        Examples:
+            >>> x = torch.tensor([3.0], requires_grad=True)
+            >>> optimizer = optzero.build([x], preset="adamw", monitor=1)
+            >>> _ = optimizer.step(lambda: x.square().sum())
+            >>> optimizer.monitor().metrics["grad_norm"]
+            6.0
         """
         monitor = self._binding.monitor
         if not isinstance(on, int) or on < 0:
@@ -311,6 +381,11 @@ class Modular(torch.optim.Optimizer):
 
         Returns:
             A dict for each group: `lr`, `weight_decay` and the like, and each `Label.field`.
+
+        Examples:
+            >>> optimizer = optzero.build(torch.nn.Linear(4, 2), preset="sgd", lr=0.5, lr_scale=3)
+            >>> optimizer.hyperparameters()[0]["lr"]
+            1.5
         """
         hyperparameters = self._ready().runtime.hyperparameters
         return list(map(hyperparameters.values, range(len(self.param_groups))))
@@ -354,7 +429,18 @@ class Modular(torch.optim.Optimizer):
         return self._binding.run_info.evaluations
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """As in torch. The config's `groups` divide it, and it may have `nodes` of its own."""
+        """Adds parameters, as in torch.
+
+        Args:
+            param_group: `params`, and any settings of their own, which may include `nodes`. The
+                config's `groups` divide it.
+
+        Examples:
+            >>> optimizer = optzero.build(torch.nn.Linear(4, 2), preset="adamw", lr=0.1)
+            >>> optimizer.add_param_group({"params": torch.nn.Linear(2, 1).weight, "lr": 0.5})
+            >>> [group["lr"] for group in optimizer.param_groups]
+            [0.1, 0.5]
+        """
         if self._building:
             self._append(param_group)
             return
@@ -384,10 +470,18 @@ class Modular(torch.optim.Optimizer):
                 groups[:0] = earlier
 
     def state_dict(self) -> dict[str, Any]:
-        """The state, the groups and a header with the config, as tensors, numbers and strings.
+        """A checkpoint of the optimizer.
 
         It is a collective if a node needs whole tensors of sharded parameters, as those of `muon`
         do under FSDP2: all ranks must then call it. In any other case one rank may call it alone.
+
+        Returns:
+            The state, the groups and a header with the config, as tensors, numbers and strings.
+
+        Examples:
+            >>> optimizer = optzero.build(torch.nn.Linear(4, 2), preset="adamw")
+            >>> torch.save(optimizer.state_dict(), "optimizer.pt")
+            >>> optimizer.load_state_dict(torch.load("optimizer.pt", weights_only=True))
         """
         meet(self._binding.optimizer)
         self._binding.prepare_to_save()
@@ -404,10 +498,13 @@ class Modular(torch.optim.Optimizer):
         Raises:
             ValueError: If the checkpoint does not fit. The optimizer is then unchanged.
 
-        Example:
+        Examples:
             >>> model = torch.nn.Linear(4, 2)
+            >>> optimizer = optzero.build(model, preset="adamw", lr=0.5)
             >>> saved = torch.optim.AdamW(model.parameters()).state_dict()
-            >>> optzero.build(model, preset="adamw").load_state_dict(saved)
+            >>> optimizer.load_state_dict(saved, settings=False)
+            >>> optimizer.param_groups[0]["lr"]
+            0.5
         """
         binding, state_dict = self._binding, copy(state_dict)
         if settings is None:

@@ -29,8 +29,8 @@ def check_node(node: type[Node], example: Source = None) -> None:
     Raises:
         AssertionError: With every check that failed.
 
-    Example:
-        >>> check_node(optzero.nodes.Sign)
+    Examples:
+        >>> optzero.testing.check_node(optzero.nodes.Sign)
     """
     known = {check.__name__ for check in (*PROMISES, *_NODE_CHECKS)}
     if unknown := set(node.exempt) - known - set(node.model_fields):
@@ -55,8 +55,8 @@ def check_config(config: Source) -> None:
     Raises:
         AssertionError: With every check that failed.
 
-    Example:
-        >>> check_config({"lr": 0.01, "chain": ["ClipNorm", "Adam"]})
+    Examples:
+        >>> optzero.testing.check_config({"lr": 0.01, "chain": [{"ClipNorm": 1}, "Adam"]})
     """
     spec = Spec.load(config)
     _run("The chain", [partial(check, spec) for check in PROMISES], _exempt(spec))

@@ -45,6 +45,14 @@ class Monitor:
             and `PATH.LABEL/norm` and `/seconds` for each node's output and time.
         history: Readings from the whole run, thinned out as it grows.
         skipped: How many steps each guard has refused since the monitor began.
+
+    Examples:
+        >>> x = torch.tensor([3.0], requires_grad=True)
+        >>> optimizer = optzero.build([x], chain=["Sign"], lr=0.5)
+        >>> monitor = optimizer.monitor()
+        >>> _ = optimizer.step(lambda: x.square().sum())
+        >>> monitor.step, monitor.metrics["update_norm"], monitor.first_nan
+        (1, 0.5, None)
     """
 
     def __init__(self, roster: Roster, every: int) -> None:
@@ -73,13 +81,21 @@ class Monitor:
         return fault and (fault.source, fault.parameter)
 
     def take(self, reader: Hashable = None) -> dict[str, float]:
-        """The latest figures for a logger, or none if they have been taken already.
+        """The latest figures for a logger, as in `wandb.log(monitor.take())` after each step.
 
-        A large model's parameters are summed up by block and role. Several loggers each get the
-        figures once, if each gives a `reader` of its own.
+        Args:
+            reader: Tells several loggers apart, so that each gets the figures once.
 
-        Example:
-            `wandb.log(optimizer.monitor().take(), step=step)`, after each step.
+        Returns:
+            The figures, with a large model's parameters summed up by block and role. Empty, if
+            they have been taken already.
+
+        Examples:
+            >>> x = torch.tensor([3.0], requires_grad=True)
+            >>> optimizer = optzero.build([x], preset="adamw", monitor=1)
+            >>> _ = optimizer.step(lambda: x.square().sum())
+            >>> optimizer.monitor().take()["grad_norm"], optimizer.monitor().take()
+            (6.0, {})
         """
         if reader in self._readers:
             return {}
