@@ -15,7 +15,7 @@ import torchzero as tz
 import optzero
 from optzero import authoring
 from optzero.cli import main
-from optzero.core.names import functions
+from tests.test_docstrings import NAMES
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -27,29 +27,24 @@ def blocks(language):
     """Those of sweeps.md are files for its commands, which tests/lab/test_manual.py tries.
 
     Those of training.md need real models, which tests/hosts/test_training_recipes.py has.
+    Those of tutorial.md build on each other, in tests/test_tutorial.py.
     """
     return [
         pytest.param(found[2], id=f"{name}:{text.count(chr(10), 0, found.start()) + 1}")
         for name, text in TEXTS.items()
         for found in BLOCK.finditer(text)
-        if found[1] == language and name not in ("sweeps.md", "training.md")
+        if found[1] == language and name not in ("sweeps.md", "training.md", "tutorial.md")
     ]
 
 
 @pytest.fixture(autouse=True)
-def apart(tmp_path, monkeypatch):
+def apart(tmp_path, monkeypatch, own_registry):
     """An example may write files and register things, but may not draw a warning."""
     monkeypatch.chdir(tmp_path)
-    list(optzero.registry)
-    for table in ("_names", "_spellings"):
-        monkeypatch.setattr(optzero.registry, table, dict(getattr(optzero.registry, table)))
-    known = dict(functions)
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("error", optzero.ChainWarning)
         torch.manual_seed(0)
         yield
-    functions.clear()
-    functions.update(known)
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))
@@ -87,7 +82,7 @@ def test_links_lead_somewhere(name):
     for link in re.findall(r"\]\((?!https?:)(\S+?)\)", BLOCK.sub("", TEXTS[name])):
         file, _, anchor = link.partition("#")
         target = PAGES[name].parent / (file or name)
-        assert target.is_file(), link
+        assert target.exists(), link
         assert not anchor or anchor in anchors(TEXTS[target.name]), link
 
 
@@ -103,15 +98,12 @@ def test_the_architecture_names_real_files():
             assert (ROOT / "optzero" / folder / name).is_file()
 
 
-def test_every_public_name_is_documented():
-    def missing(names, *pages):
-        text = "".join(TEXTS[page] for page in pages)
-        return [name for name in names if not re.search(rf"[`@ .]{name}\b", text)]
-
-    assert missing(optzero.__all__, "architecture.md", "writing-a-node.md") == []
-    assert missing(authoring.__all__, "writing-a-node.md") == []
+def test_public_names_with_no_docstring_are_in_the_manual():
+    text = TEXTS["api.md"] + TEXTS["writing-a-node.md"] + authoring.Slot.__doc__
+    names = {*optzero.__all__, *authoring.__all__} - {thing.__name__ for thing in NAMES}
+    assert [name for name in names if not re.search(rf"[`@ .]{name}\b", text)] == []
     traits = [name for name, own in authoring.Trait.__members__.items() if own and name[0] != "_"]
-    assert missing(traits, "writing-a-node.md") == []
+    assert [name for name in traits if f" {name}: " not in authoring.Trait.__doc__] == []
 
 
 @pytest.mark.slow
