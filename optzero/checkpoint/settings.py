@@ -104,7 +104,7 @@ def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any], *groups: Gro
 
 
 def saved_config(theirs: Mapping[str, Any], ours: Resolved) -> Resolved:
-    """The checkpoint's config, with our `compile`, `buckets`, `on_load` and `monitor`.
+    """The checkpoint's config, with our `compile`, `on_load` and `monitor`.
 
     What no file can name stays too, and a node that has no entry in `theirs` keeps its own fields.
     """
@@ -129,7 +129,7 @@ def saved_config(theirs: Mapping[str, Any], ours: Resolved) -> Resolved:
         "chain": list(map_nodes(ours.blueprint.chain, restored)),
         "groups": plain(ours.keywords.get("groups", [])),
     }
-    here = {name: ours.keywords.get(name) for name in ("buckets", "on_load", "monitor")}
+    here = {name: ours.keywords.get(name) for name in ("on_load", "monitor")}
     here["compile"] = ours.blueprint.compile
     return replace(resolve(Document(config | here)), written=ours.written)
 

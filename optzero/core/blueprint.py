@@ -57,7 +57,6 @@ class Blueprint:
     compile: bool | Literal["auto"] = "auto"
     state_dtype: torch.dtype | None = None
     rounding: Literal["compensated", "stochastic"] = "compensated"
-    buckets: bool = True
     lr_scale: float = 1.0
     layer_decay: LayerDecay | None = None
     schedules: Schedules = field(default_factory=dict)

@@ -64,11 +64,11 @@ class Sampler(Stage):
             lambda i: (params[i].sharding, params[i].dtype, params[i].device),
         )
 
-        self._on_gpu = [
-            index
-            for index, (param, own) in enumerate(zip(params, self._entries, strict=True))
-            if runtime.compiled and own.spread is not None and driver.serves(param.device)
-        ]
+        served = (i for i, p in enumerate(params) if runtime.compiled and driver.serves(p.device))
+        self._on_gpu = grouped(
+            (index for index in served if self._entries[index].spread is not None),
+            lambda i: (params[i].dtype, params[i].device),
+        )
 
         unwatched = replace(runtime, watched=False)
         self._like = runtime.bind(unwatched, node.like, self._samples, f"{site.path}.like.", True)
@@ -141,13 +141,13 @@ class Sampler(Stage):
     def _take_here(self, tensors: Sequence[Any]) -> list[Tensor | None]:
         """This rank's part of each sample. A GPU takes those of one dtype in one launch."""
         params, found = self.params, dict[int, Tensor]()
-        reached = (i for i in self._on_gpu if _lies_flat(tensors[i], params[i]))
-        for alike in grouped(
-            reached, lambda i: (tensors[i].dtype, params[i].dtype, params[i].device)
-        ):
-            places: list[Any] = [self._entries[index].spread for index in alike]
-            samples = gathered([tensors[index] for index in alike], places, params[alike[0]].dtype)
-            found.update(zip(alike, samples or (), strict=False))
+        for members in self._on_gpu:
+            flat = (i for i in members if tensors[i] is not None and tensors[i].is_contiguous())
+            for alike in grouped(flat, lambda i: tensors[i].dtype):
+                own, first = [tensors[index] for index in alike], params[alike[0]]
+                if driver.reaches(own, [self.space.sizes[i] for i in alike], first.device):
+                    places: list[Any] = [self._entries[index].spread for index in alike]
+                    found.update(zip(alike, gathered(own, places, first.dtype) or (), strict=False))
         each = enumerate(zip(tensors, self._entries, params, strict=True))
         return [found[index] if index in found else _take(*own) for index, own in each]
 
@@ -164,10 +164,6 @@ class Sampler(Stage):
         scratch = runtime.store.scratch()
         trial = self._bind_direction(replace(runtime, store=scratch), self._samples)
         return not any(stage.measures for stage in trial.descendants(Stage))
-
-
-def _lies_flat(tensor: Any, param: Param) -> bool:
-    return driver.reaches([tensor], [param.size], param.device) and bool(tensor.is_contiguous())
 
 
 def _table_square(tensor: Tensor | None, entries: _Entries, param: Param) -> Tensor | None:

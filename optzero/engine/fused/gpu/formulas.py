@@ -151,9 +151,8 @@ class Body:
 
     def _translate(self, node: fx.Node) -> Any:
         name, found = getattr(node.target, "__name__", "").partition(".")[0], None
-        given = node.normalized_arguments(
-            node.graph.owning_module, normalize_to_only_use_kwargs=True
-        )
+        module: Any = node.graph.owning_module
+        given = node.normalized_arguments(module, normalize_to_only_use_kwargs=True)
         if given and isinstance(node.meta["val"], torch.Tensor):
             named = {("self" if key == "input" else key): own for key, own in given.kwargs.items()}
             found = self._operation(node, name.strip("_"), named)

@@ -89,8 +89,10 @@ def write(graph: fx.Graph, arguments: Sequence[Column], dtype: torch.dtype, coun
     replaced = [index for index in stored if arguments[index].role == "scalar"]
     outputs = [("scalar", stored.pop(index)) for index in replaced]
     for result in body.results:
-        many = isinstance(result, list)
-        outputs += [("partial", own) for own in result] if many else [("entries", result)]
+        if isinstance(result, list):
+            outputs += [("partial", own) for own in result]
+        else:
+            outputs.append(("entries", result))
     columns = [*arguments, *(Column(role, value.dtype) for role, value in outputs)]
     # The thread that stores an entry need not be the one that has loaded it.
     barrier = ["tl.debug_barrier()"] if stored else []

@@ -17,7 +17,7 @@ from optzero.engine.fused.blocks import Block, BlockState, Slots
 from optzero.engine.fused.gpu import driver
 from optzero.engine.fused.gpu.kernel import Argument, Grid, Kernel, build
 from optzero.engine.fused.launches import Group, Launch
-from optzero.engine.fused.passes import POSITION, SHIFT, Pass, Pause
+from optzero.engine.fused.passes import POSITION, SHIFT, Pause
 from optzero.engine.fused.reductions import nothing
 from optzero.engine.lists import flattened, grouped
 from optzero.engine.state import dither
@@ -80,7 +80,7 @@ class Table(Launch):
         places: dict[Any, int] = {}
         self._places = [places.setdefault(own.coefficients, len(places)) for own in self._launches]
         self._coefficients = list(places)
-        self._state: list[Argument] = []
+        self._state: list[Argument] | None = None
         self._loaded: _Loaded | None = None
         self.scalars = {
             key: torch.empty_like(own, dtype=block.dtype, device=block.device)
@@ -112,7 +112,7 @@ class Table(Launch):
             streams["out"] = out[0].split_with_sizes(block.sizes)
         for key, own in self.scalars.items():
             own.copy_(self._shared[key])
-        if self.group.rings or not self._state:
+        if self.group.rings or self._state is None:
             slots = (flattened(self._slots(launch)) for launch in self._launches)
             self._state = list(zip(*slots, strict=True))
         each = (own.T.contiguous() if own.ndim == 2 else own.contiguous() for own in totals)
@@ -133,10 +133,11 @@ class Table(Launch):
 
         A tensor that is not contiguous is copied.
         """
-        block, count, streams = self.block, len(self._blocks), {}
+        block, count = self.block, len(self._blocks)
+        streams: dict[str, Any] = {}
         named = {name: [own[i] for i in block.members] for name, own in loaded.inputs.items()}
         if loaded.weights:
-            named["param"] = block.weights
+            named["param"] = list(block.weights)
         for name, parts in named.items():
             if not driver.reaches(parts, block.sizes, block.device):
                 return None
@@ -160,23 +161,13 @@ class Table(Launch):
         group = self.group
         key = (last, len(totals), *((name, own[0].dtype) for name, own in streams.items()))
         if key not in group.kernels:
-            example = {
-                n: own[0] if isinstance(own, Tensor) else own[0].view(-1)
-                for n, own in streams.items()
+            first = {
+                name: own[0] if isinstance(own, Tensor) else own[0].view(-1)
+                for name, own in streams.items()
             }
             slots = self._slots(self._launches[0])
             whole = [own[:, 0] if own.ndim == 2 else own for own in totals]
-            run = Pass(
-                group.fused,
-                group.nodes,
-                self.coefficients.values,
-                slots,
-                example,
-                whole,
-                self.block.dtype,
-                True,
-            )
-            group.kernels[key] = kernels.kernel_for(run, last, build)
+            group.kernels[key] = kernels.kernel_for(self._pass(slots, first, whole), last, build)
         kernel: Kernel | None = group.kernels[key]
         return kernel
 
@@ -184,7 +175,7 @@ class Table(Launch):
         """The slots of one parameter for this step."""
         state = launch.block.state
         own = {key: values[0] for key, values in state.scalars.items()}
-        return launch.arranged(state.slots, own | self.scalars)
+        return launch.arranged(state.slots, {**own, **self.scalars})
 
     def _one_by_one(
         self, loaded: _Loaded, totals: Sequence[Tensor], pause: Pause | None
@@ -193,9 +184,8 @@ class Table(Launch):
         results = []
         for place, launch in enumerate(self._launches):
             launch.load(*loaded)
-            results.append(
-                launch.run([own[:, place] if own.ndim == 2 else own for own in totals], pause)
-            )
+            its = [own[:, place] if own.ndim == 2 else own for own in totals]
+            results.append(launch.run(its, pause))
             for key, value in launch.scalars.items():
                 self.scalars[key].copy_(value)
         if isinstance(pause, Measure) and pause.tensorwise:
