@@ -52,6 +52,10 @@ def spikes(model, step):
     model[0].bias.grad *= 1e4 if step in (22, 23, 42) else 1
 
 
+def steep(layer):
+    return lambda model, _: model[layer].weight.grad.mul_(200)
+
+
 def nan(model, step):
     model[2].weight.grad[0, 0] *= torch.nan if step == 42 else 1
 
@@ -66,6 +70,8 @@ def nan(model, step):
         ({"edit": lambda m, _: m[4].zero_grad(False)}, "The layer 4 does not learn"),
         ({"lr": 1e-4, **scaled(100)}, "The layer 2 moves about "),
         ({"lr": 1e-4, **scaled(1000)}, "The layer 2 moves about "),
+        ({"lr": 1e-4, **scaled(200, "6.*")}, "The layer 6 moves about "),
+        ({"preset": "sgd", "lr": 1e-4, "edit": steep(2)}, "The layer 2 moves about "),
         ({"prepend": [{"ClipNorm": 0.01}]}, "ClipNorm acted on every measured step"),
         ({"prepend": ["SkipSpikes"], "edit": spikes}, "SkipSpikes skipped 3 steps."),
         ({"edit": nan}, "The first value that is not finite came at step 42 from the gradient"),
@@ -81,6 +87,10 @@ def test_a_planted_fault_draws_its_remark_and_no_other(tmp_path, planted, said):
 def test_the_zero_factor_of_lora_draws_no_remark(tmp_path, preset, lr):
     guards = ["SkipSpikes", {"ClipNorm": 100}]
     assert remarks_on(tmp_path, Adapted, preset=preset, lr=lr, prepend=guards) == []
+
+
+def test_a_head_may_move_far_more_under_sgd_if_its_gradient_is_as_much_larger(tmp_path):
+    assert remarks_on(tmp_path, preset="sgd", lr=1e-5, edit=steep(6)) == []
 
 
 @pytest.mark.usefixtures("no_figures")

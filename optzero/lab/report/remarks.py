@@ -45,14 +45,36 @@ def remarks(health: Health) -> list[str]:
 def _racing(health: Health, stretches: Sequence[Sequence[Reading]]) -> Iterator[str]:
     times: dict[str, float] = {}
     for readings in stretches:
-        for layer, pair in _against_the_rest(health, readings).items():
-            if max(pair) >= _RACING and min(pair) >= _ALSO_RACING:
-                times[layer] = max(*pair, times.get(layer, 0))
+        excuses = _larger_gradients(health, readings)
+        for layer, (share, size) in _against_the_rest(health, readings).items():
+            if (
+                max(share, size) >= _RACING
+                and min(share, size / excuses.get(layer, 1)) >= _ALSO_RACING
+            ):
+                times[layer] = max(share, size, times.get(layer, 0))
     if times:
         most = (
             f"{'up to' if len(times) > 1 else 'about'} {float(f'{max(times.values()):.2g}'):,.0f}"
         )
         yield f"{_subject(list(times), 'moves', 'move')} {most} times more than the other layers."
+
+
+def _larger_gradients(health: Health, readings: Sequence[Reading]) -> dict[str, float]:
+    """How many times the median matrix's gradient each table and head has, in RMS, or else 1.
+
+    Theirs are often far larger, and under SGD their steps then are too.
+    """
+    sizes = {
+        place: _mean(readings, f"grad_norm/{place.name}") / math.sqrt(max(place.size, 1))
+        for place in _matrices(health)
+    }
+    usual = statistics.median_low([size for size in sizes.values() if size > 0] or [math.inf])
+    ends = (place for place in sizes if place.role != "hidden")
+    return {_layer(place.name): max(1, sizes[place] / usual) for place in ends}
+
+
+def _mean(readings: Sequence[Reading], key: str) -> float:
+    return statistics.fmean(reading.figures.get(key, 0) for reading in readings)
 
 
 def _still(health: Health, readings: Sequence[Reading]) -> Iterator[str]:
@@ -96,10 +118,7 @@ def _against_the_rest(health: Health, readings: Sequence[Reading]) -> dict[str, 
         if not any(own.from_zero for own in matrices[index : index + 2])
     ]
     means = {
-        name: [
-            statistics.fmean(own.figures.get(f"{kind}/{name}", 0) for own in readings)
-            for kind in ("update_ratio", "update_rms")
-        ]
+        name: [_mean(readings, f"{kind}/{name}") for kind in ("update_ratio", "update_rms")]
         for name in names
     }
     means = {name: pair for name, pair in means.items() if all(0 < own < math.inf for own in pair)}

@@ -27,6 +27,7 @@ class Place(NamedTuple):
     role: str
     block: str
     """The name as far as its first index, such as `layers.3`. Empty if it has none."""
+    size: int
     from_zero: bool
     """Whether it was all zeros when it was first seen."""
 
@@ -64,7 +65,9 @@ class Places:
             name = name if uses[name] == 1 else f"{name} ({uses[name]})"
             block = _BLOCK.match(name)
             from_zero = old.from_zero if (old := before.get(param.owner)) else not weights[param]
-            self.of[param.owner] = Place(name, info.role, block[0] if block else "", from_zero)
+            self.of[param.owner] = Place(
+                name, info.role, block[0] if block else "", param.whole_size, from_zero
+            )
         ranges = _ranges(list(dict.fromkeys(own.block for own in self.of.values() if own.block)))
         self._groups = {
             tensor: f"{ranges[own.block]}.{own.role}" if own.block else own.role
