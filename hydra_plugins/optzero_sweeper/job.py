@@ -5,7 +5,6 @@ often a launcher starts it, and a result outlives the tuner.
 """
 
 import json
-import math
 import os
 import reprlib
 import signal
@@ -26,7 +25,7 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, open_dict
 
 ORDER = "OPTZERO_RUN"
-"""The environment variable with the number and the overrides of the run to make, as JSON.
+"""The environment variable with the tuner's pid, and the run's number and overrides, as JSON.
 
 The ranks that Lightning starts inherit it, so they join that run and start no search.
 """
@@ -44,41 +43,35 @@ class Job:
     """
 
     main: Callable[[DictConfig], Any]
-    deadline: float = math.inf
-    """When the search's time is up, in seconds since the epoch. A job may wait in a queue."""
 
     def __call__(self, config: DictConfig) -> Any:
         from filelock import FileLock
 
-        job = HydraConfig.get()
-        folder = Path(job.runtime.output_dir)
-        leads = all(os.environ.get(name, "0") == "0" for name in _RANKS)
-        if (folder / RESULT).exists():
-            return None
-        if job.job.num and time.time() > self.deadline:
-            return _write(folder, {"late": True}) if leads else None
-        if not leads:
-            return self._observed(config, {}, closely=False)
+        folder = Path(HydraConfig.get().runtime.output_dir)
+        if any(os.environ.get(name, "0") != "0" for name in _RANKS):
+            return None if (folder / RESULT).exists() else self._observed(config, {})
         # A job of a tuner that was killed may still be making this run.
         with FileLock(folder / ".run.lock"):
-            return None if (folder / RESULT).exists() else self._lead(config, folder, job.job.num)
+            return None if (folder / RESULT).exists() else self._lead(config, folder)
 
-    def _lead(self, config: DictConfig, folder: Path, number: int) -> Any:
+    def _lead(self, config: DictConfig, folder: Path) -> Any:
         result: dict[str, Any] = {}
         returned, start = None, time.time()
         try:
-            returned = self._observed(config, result, closely=number == 0)
+            returned = self._observed(config, result)
             result |= _as_number(returned)
         except Exception as error:
             (folder / "error.txt").write_text(traceback.format_exc(), encoding="utf-8")
             result["error"] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        _write(folder, result | {"sources": source_files(older_than=start)})
+        partial = folder / f"{RESULT}.partial"
+        partial.write_text(json.dumps(result | {"sources": source_files(older_than=start)}))
+        partial.replace(folder / RESULT)
         return returned
 
-    def _observed(self, config: DictConfig, result: dict[str, Any], closely: bool) -> Any:
+    def _observed(self, config: DictConfig, result: dict[str, Any]) -> Any:
         from optzero.lab.tuning.observer import observing
 
-        with observing(result, closely):
+        with observing(result):
             start = time.perf_counter()
             try:
                 return self.main(config)
@@ -88,8 +81,9 @@ class Job:
 
 def run_ordered_job(context: HydraContext, main: TaskFunction, config: DictConfig) -> NoReturn:
     """Makes the run that `ORDER` describes, as Hydra's own launcher would, and exits."""
-    number, overrides = json.loads(os.environ[ORDER])
-    threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
+    tuner, number, overrides = json.loads(os.environ[ORDER])
+    if os.name == "posix":
+        threading.Thread(target=_end_with, args=[tuner], daemon=True).start()
     # Lightning adds overrides at the end for other ranks, and Hydra takes them only in one row.
     typed = {*config.hydra.overrides.hydra, *config.hydra.overrides.task}
     sys.argv[1:] = sorted(sys.argv[1:], key=typed.__contains__)
@@ -122,7 +116,7 @@ def source_files(older_than: float) -> list[str]:
     files = (
         getattr(module, "__dict__", {}).get("__file__")
         for name, module in list(sys.modules.items())
-        if name.partition(".")[0] not in ("optzero", "hydra_plugins")
+        if name.partition(".")[0] not in ("optzero", "optzero_lightning", "hydra_plugins")
     )
     paths = {Path(file) for file in files if isinstance(file, str) and file.endswith(".py")}
     standard = sysconfig.get_path("stdlib")
@@ -135,10 +129,12 @@ def source_files(older_than: float) -> list[str]:
     )
 
 
-def _end_with_parent(parent: int) -> None:
+def _end_with(tuner: int) -> None:
     """A run has a session of its own, so a signal that ends the tuner does not reach it."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
+    with suppress(OSError):
+        while True:
+            os.kill(tuner, 0)
+            time.sleep(0.5)
     kill_group(os.getpid())
 
 
@@ -147,9 +143,3 @@ def _as_number(returned: Any) -> dict[str, Any]:
         if not isinstance(returned, str | bool):
             return {"score": float(returned)}
     return {"returned": "nothing" if returned is None else reprlib.repr(returned)}
-
-
-def _write(folder: Path, result: dict[str, Any]) -> None:
-    partial = folder / f"{RESULT}.partial"
-    partial.write_text(json.dumps(result), encoding="utf-8")
-    partial.replace(folder / RESULT)

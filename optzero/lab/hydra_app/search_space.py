@@ -1,6 +1,6 @@
 """Writes the Optuna search space of a chain, from the ranges that its nodes' fields carry."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -74,23 +74,25 @@ def search_space(settings: Settings, axes: list[list[str]]) -> list[str]:
                 "search: each chain has a space of its own. Search one chain at a time, "
                 "or give ranges of your own with 'search=[]'."
             )
-    known = list(dimensions(settings.optimizer))
-    chosen: dict[str, Dimension] = {}
-    for pattern in settings.search:
-        found = [each for each in known if each.matches(pattern)]
-        if not found:
-            names = list(dict.fromkeys(each.name for each in known))
-            raise ConfigError(
-                f"search: nothing matches {pattern}.{suggest(pattern, names)} "
-                f"This chain has {', '.join(names)}."
-            )
-        chosen |= {each.key: each for each in found}
+    chosen = matching(settings.search, list(dimensions(settings.optimizer)), "search")
     taken = [bare_key(axis[0]) for axis in axes if _settles(axis)]
     return [
-        f"++optimizer.{key}={dimension.interval(settings.optimizer)}"
-        for key, dimension in chosen.items()
-        if not any(f"optimizer.{key}.".startswith(f"{other}.") for other in taken)
+        f"++optimizer.{each.key}={each.interval(settings.optimizer)}"
+        for each in chosen
+        if not any(f"optimizer.{each.key}.".startswith(f"{other}.") for other in taken)
     ]
+
+
+def matching(patterns: Sequence[str], known: Sequence[Dimension], setting: str) -> list[Dimension]:
+    """What the patterns name, in their order. Each must name something."""
+    for pattern in patterns:
+        if not any(each.matches(pattern) for each in known):
+            names = list(dict.fromkeys(each.name for each in known))
+            raise ConfigError(
+                f"{setting}: nothing matches {pattern}.{suggest(pattern, names)} "
+                f"There are {', '.join(names)}."
+            )
+    return list({each.key: each for p in patterns for each in known if each.matches(p)}.values())
 
 
 def _settles(axis: list[str]) -> bool:

@@ -1,12 +1,9 @@
 """The report on a search of the tuner, as one HTML page."""
 
 import shlex
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 
 from optzero.lab.report import figures, wording
-from optzero.lab.report.intervals import rounded
 from optzero.lab.report.page import Block, Heading, Listing, Paragraph, Plot, Table, render
 from optzero.lab.report.verdict import Verdict
 from optzero.lab.report.wording import Column
@@ -30,9 +27,7 @@ def _answer(verdict: Verdict) -> Iterator[Block]:
     yield Table("The answer.", caption, verdict.columns())
     if verdict.override:
         yield Listing("The override.", "Add it to the app's command.", verdict.override)
-    if (record := verdict.winner[0].record) and len(verdict.winner[0].curve) > 1:
-        shown = verdict.full or [*verdict.own, *verdict.tuned, *verdict.winner]
-        curves = replace(verdict.rank(shown), metric=record.metric)
+    if curves := verdict.curves(verdict.full or [*verdict.own, *verdict.tuned, *verdict.winner]):
         caption = "Against steps (left) and training time (right)."
         caption += " Bands span the seeds." * bool(verdict.rounds)
         yield Plot("Curves.", caption, figures.svg(figures.curves, curves, "curves"))
@@ -59,13 +54,6 @@ def _search(verdict: Verdict) -> Iterator[Block]:
         yield Plot(
             "Rates.", caption, figures.svg(figures.sensitivity, verdict.rank(rates), "rates")
         )
-    if effects := _effects(verdict):
-        columns = [
-            Column("setting", list(effects), numeric=False),
-            Column(f"effect on {verdict.metric}", [rounded(gap, 2) for gap in effects.values()]),
-        ]
-        caption = "The widest gap between runs of the best contestant that differ in nothing else."
-        yield Table("What mattered.", caption, columns)
     trials = verdict.trials
     columns = [
         Column("folder", [str(trial.number) for trial in trials]),
@@ -78,21 +66,6 @@ def _search(verdict: Verdict) -> Iterator[Block]:
     places = [None if t.score is None else int(t in verdict.winner) for t in trials]
     faults = [f"{t.name} failed: {t.reason}" for t in trials if t.status == "failed"]
     yield Table("Every run.", "In the order in which they began.", columns, places, faults)
-
-
-def _effects(verdict: Verdict) -> dict[str, float]:
-    """For each setting of the best contestant, how far it alone moved the score. Largest first."""
-    best = verdict.winner[0].contestant if verdict.winner else None
-    family = [t for t in verdict.searched if t.contestant == best and t.score is not None]
-    effects = {}
-    for name in dict.fromkeys(name for trial in family for name in trial.settings):
-        alike = defaultdict(list)
-        for trial in family:
-            others = frozenset(item for item in trial.settings.items() if item[0] != name)
-            alike[others].append(trial.score or 0)
-        if gaps := [max(scores) - min(scores) for scores in alike.values() if len(scores) > 1]:
-            effects[name] = max(gaps)
-    return dict(sorted(effects.items(), key=lambda item: -item[1]))
 
 
 def _status(trial: Trial) -> str:

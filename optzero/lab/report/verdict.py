@@ -4,6 +4,7 @@ import shlex
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from optzero.lab.report.intervals import Estimate, rounded
@@ -52,6 +53,13 @@ class Verdict:
         for entry in ranking.entries:
             entry.edges = []  # These are no grid: the search itself says what it left open.
         return ranking
+
+    def curves(self, trials: Runs) -> Ranking | None:
+        """These runs by the metric that they record, if they all have a curve."""
+        if (record := trials[0].record) is None or any(len(t.curve) < 2 for t in trials):
+            return None
+        once = list({trial.number: trial for trial in trials}.values())
+        return replace(self.rank(once), metric=record.metric, maximize=trials[-1].rises)
 
     @property
     def override(self) -> str:
@@ -133,14 +141,14 @@ class Verdict:
                 f"It led on {sum(each > 0 for each in gains)} of {len(gains)} seeds, but the "
                 "interval includes zero. A larger budget buys more seeds."
             )
-        yield self._speed(pairs)
+        yield self._speed(best)
 
     def _split(self, best: Runs) -> str:
         """How much of the gain a better rate alone would have given."""
         own, method = self.trials[0], self.trials[0].contestant
         rates = {t.settings.get("lr") for t in self.searched if t.contestant == method}
-        if len(rates) < 2 or (self.rounds and self._best_rate() not in self.tuning.finalists):
-            return "Its own rate was not tuned beside this, so part of the gain may be the rate."
+        if len(rates) < 2 or (self.rounds and self.tuning.format == 1):
+            return "The search did not tell the rate from the method, so the gain may be either's."
         if best is self.tuned:
             return "All of it comes from the rate: nothing else that was tried did better."
         rest = "other settings" if best[0].contestant == own.contestant else "method"
@@ -156,11 +164,6 @@ class Verdict:
             f"{rounded(by_rest, 3)} ({1 - share:.0%}) from the {rest}."
         )
 
-    def _best_rate(self) -> int:
-        """The number of the search's best run of the app's own method with no change but `lr`."""
-        alike = (t for t in self.searched if t.contestant == self.trials[0].contestant)
-        return min((t for t in alike if not t.changes), key=self.tuning.badness).number
-
     def _on_one_seed(self) -> str:
         text = "All this rests on one seed, which flatters the best."
         best = self.ranked[0]
@@ -170,24 +173,20 @@ class Verdict:
             break
         return text + " From 20 runs on, the last go to fresh seeds." * (not self.tuning.proxy)
 
-    def _speed(self, pairs: list[tuple[Trial, Trial]]) -> str:
-        ours, own = (rounded(_seconds(side), 3) for side in zip(*pairs, strict=True))
-        cost = f"A run takes {ours} s, against {own} s."
-        if not all(len(trial.curve) > 1 for pair in pairs for trial in pair):
-            return f"{cost} For the gain in steps and seconds, add optzero.record to the app."
-        found = [(_reaching(ours, own), _reaching(own, own)) for ours, own in pairs]
-        both = [(ours, own) for ours, own in found if ours and own]
-        if len(both) < len(pairs):
-            return cost
-        steps, seconds = (
-            [statistics.fmean(point[clock] for point in side) for side in zip(*both, strict=True)]
-            for clock in ("step", "seconds")
-        )
-        return (
-            f"{cost} It reaches the app's own last value in {steps[0]:.0f} steps, against "
-            f"{steps[1]:.0f}, and in {rounded(seconds[0], 3)} s of training, against "
-            f"{rounded(seconds[1], 3)} s."
-        )
+    def _speed(self, best: Runs) -> str:
+        seconds = [rounded(_seconds(runs), 3) for runs in (best, self.own)]
+        said = f"A run takes {seconds[0]} s, against {seconds[1]} s."
+        if (curves := self.curves([*self.own, *best])) is None:
+            return f"{said} For the gain in steps, add optzero.record to the app."
+        entries = [self.rank(runs).entries[0] for runs in (best, self.own)]
+        ours, own = (curves.reaches(entry, entries[1]) for entry in entries)
+        if ours and own:
+            said += (
+                f" It reaches the app's own last value in {ours['step']:.0f} steps and "
+                f"{rounded(ours['seconds'], 3)} s of training, against {own['step']:.0f} steps and "
+                f"{rounded(own['seconds'], 3)} s."
+            )
+        return said
 
 
 def _score(runs: Sequence[Trial]) -> float:
@@ -196,11 +195,3 @@ def _score(runs: Sequence[Trial]) -> float:
 
 def _seconds(runs: Sequence[Trial]) -> float:
     return statistics.median(trial.seconds for trial in runs)
-
-
-def _reaching(trial: Trial, goal: Trial) -> dict[str, float] | None:
-    """The first point of a run that is as good as the last of `goal`."""
-    assert trial.record is not None
-    sign, name = -1 if trial.rises else 1, trial.record.metric
-    good = (p for p in trial.record.history if sign * (p[name] - goal.curve[-1][1]) <= 0)
-    return next(good, None)

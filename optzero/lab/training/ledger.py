@@ -35,10 +35,6 @@ class Facts(BaseModel):
     """Whether any of the optimizers was optzero's."""
     rate: float = 0
     """The sum, over the first few steps, of the largest `lr` in `param_groups`."""
-    warms_up: bool = False
-    """Whether that `lr` ever rose above its first value."""
-    gradient_norm: float | None = None
-    embeddings: bool = False
 
 
 class Trial(Stored):
@@ -48,7 +44,7 @@ class Trial(Stored):
     stage: Stage
     contestant: str
     settings: dict[str, float]
-    """`lr`, and each field and edit in which this optimizer differs from its contestant."""
+    """`lr`, and each field in which this optimizer differs from its contestant."""
     optimizer: dict[str, Any] = {}
     """The config, as the app gets it."""
     overrides: list[str] = []
@@ -86,7 +82,7 @@ class Trial(Stored):
 
     @property
     def name(self) -> str:
-        """The trial in a few words, as in `soap, lr 0.01, cautious`."""
+        """The trial in a few words, as in `soap, lr 0.01, weight_decay 0.1`."""
         if self.is_own:
             return OWN
         rate = [f"lr {self.settings['lr']:.4g}"] if "lr" in self.settings else []
@@ -95,8 +91,7 @@ class Trial(Stored):
     @property
     def changes(self) -> list[str]:
         """Its settings other than `lr`, in words."""
-        others = ((name, value) for name, value in self.settings.items() if name != "lr")
-        return [name if name == "cautious" else f"{name} {value:.5g}" for name, value in others]
+        return [f"{name} {value:.5g}" for name, value in self.settings.items() if name != "lr"]
 
     @property
     def curve(self) -> list[tuple[float, float]]:

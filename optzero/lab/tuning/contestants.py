@@ -1,7 +1,7 @@
 """The optimizers that enter a search, and the overrides that give the app a variant of each."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,7 +21,6 @@ from optzero.hosts.keep import Replaced, kept
 from optzero.lab.hydra_app.search_space import Dimension, dimensions
 from optzero.lab.training.assembly import is_chain
 from optzero.lab.training.ledger import OWN
-from optzero.lab.tuning.edits import EDITS
 from optzero.lab.tuning.host import Config, Host
 from optzero.optimizer.modular import Spec, resolve_config
 
@@ -42,7 +41,7 @@ class Contestant:
     entry: list[str]
     """The overrides that give the app `config`."""
     twin: "Contestant | None" = None
-    """For an optimizer of torch's, the chain that takes the same steps, and can be edited."""
+    """For an optimizer of torch's, the chain that takes the same steps, and has fields."""
 
     @cached_property
     def lr(self) -> float | None:
@@ -57,7 +56,7 @@ class Contestant:
     def dimensions(self) -> list[Dimension]:
         if not is_chain(self.config):
             return self.twin.dimensions if self.twin else []
-        return list(dimensions(self.config))
+        return [each for each in dimensions(self.config) if not each.name.startswith("lr_like.")]
 
     def variant(self, settings: Settings, app_lr: float | None = None) -> Config | None:
         """The config with these settings, or None if the validator or the linter objects.
@@ -68,6 +67,8 @@ class Contestant:
             if settings.keys() - {"lr"} or app_lr:
                 return self.twin.variant(settings, app_lr) if self.twin else None
             return self.config | settings
+        if settings.keys() - {"lr", *(each.name for each in self.dimensions)}:
+            return None
         changed = OmegaConf.create(self.config)
         for each in self.dimensions:
             if each.name in settings and each.name != "lr":
@@ -77,13 +78,10 @@ class Contestant:
         if "lr" in settings and self.lr:
             _set_rate(config, settings["lr"], app_lr)
         try:
-            for name, edit in EDITS.items():
-                if name in settings:
-                    config = edit.apply(config, settings[name])
             config, doubts = _checked(config)
         except ConfigError:
             return None
-        return config if doubts <= self._doubts else None
+        return config if doubts <= _checked(self.config)[1] else None
 
     def overrides(self, variant: Config) -> list[str]:
         """The entry and what differs from it, or all of `variant` if that would merge amiss."""
@@ -96,14 +94,10 @@ class Contestant:
             return short
         return self.host.replacing(variant)
 
-    @cached_property
-    def _doubts(self) -> int:
-        return _checked(self.config)[1]
-
 
 def gather(names: Sequence[str], host: Host) -> dict[str, Contestant]:
     """The contestants by name: the app's own optimizer, and each of `names` that is another."""
-    own = own_contestant(host)
+    own = _own(host)
     found = {OWN: own}
     for name in dict.fromkeys(names):
         is_preset = name in preset_names()
@@ -115,7 +109,7 @@ def gather(names: Sequence[str], host: Host) -> dict[str, Contestant]:
     return found
 
 
-def own_contestant(host: Host) -> Contestant:
+def _own(host: Host) -> Contestant:
     if is_chain(host.optimizer):
         return Contestant(OWN, host, _checked(host.optimizer)[0], [])
     target, twin = host.optimizer["_target_"], None
@@ -123,17 +117,6 @@ def own_contestant(host: Host) -> Contestant:
         with suppress(ConfigError):
             twin = _from_preset(name, host)
     return Contestant(OWN, host, host.optimizer, [], twin)
-
-
-def check_patterns(patterns: Sequence[str], contestants: Mapping[str, Contestant]) -> None:
-    known = [each for contestant in contestants.values() for each in contestant.dimensions]
-    for pattern in patterns:
-        if pattern != "lr" and not any(each.matches(pattern) for each in known):
-            names = list(dict.fromkeys(each.name for each in known))
-            raise ConfigError(
-                f"hydra.sweeper.search: nothing matches {pattern}.{suggest(pattern, names)} "
-                f"The contestants have {', '.join(names)}."
-            )
 
 
 def _from_preset(name: str, host: Host) -> Contestant:

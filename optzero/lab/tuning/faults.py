@@ -39,12 +39,14 @@ def check_app(search: Search) -> None:
 
 
 def with_overwritten_rates(search: Search) -> list[Trial]:
-    """The runs that were given another `lr` than the app's, and ran at the app's all the same."""
-    own, *others = search.trials
-    ended = (trial for trial in others if trial.status not in ("unfinished", "failed"))
-    moved = [t for t in ended if t.optimizer.get("lr", search.own.lr) != search.own.lr]
+    """The runs that count on another `lr` than the app's, and ran at the app's all the same."""
+    (own, *others), lr = search.trials, search.own.lr
+    ended = (trial for trial in others if lr and trial.status not in ("unfinished", "failed"))
+    moved = [trial for trial in ended if trial.optimizer.get("lr", lr) != lr]
     if own.facts.rate:
-        return [trial for trial in moved if trial.facts.rate == own.facts.rate and search.own.lr]
-    # The steps were taken in other processes, so only the scores can tell.
-    alike = [trial for trial in moved if trial.contestant == own.contestant]
-    return alike if own.score is not None and all(t.score == own.score for t in alike) else []
+        found = [trial for trial in moved if trial.facts.rate == own.facts.rate]
+    else:  # The steps were taken in other processes, so only the scores can tell.
+        found = [trial for trial in moved if trial.contestant == own.contestant]
+        found *= own.score is not None and all(trial.score == own.score for trial in found)
+    scaled = (search.contestants[t.contestant].variant(t.settings, lr) for t in found)
+    return [t for t, config in zip(found, scaled, strict=True) if config != t.optimizer]

@@ -34,9 +34,7 @@ def claim(config: DictConfig, tuning: Tuning, held: ExitStack) -> tuple[Path, Tu
                 if not (files := edited(earlier.sources)):
                     held.enter_context(locked(path.parent))
                     return path.parent, _continued(earlier, tuning)
-                say(
-                    f"{files[0]} has changed since the search in {path.parent}, so this is another."
-                )
+                say(f"{files[0]} has changed since the search in {path.parent}. This is another.")
     held.enter_context(locked(folder))
     if (folder / TUNING).exists():
         earlier = Tuning.load(folder)
@@ -64,26 +62,13 @@ def set_aside(folder: Path) -> Path:
 
 def _differences(earlier: Tuning, now: Tuning) -> list[str]:
     """A score is a fact whichever way is better, so the direction may change."""
-    ignored = {"direction"}
-    typed = [
-        [word for word in each.command if "sweeper.presets" in word] for each in (earlier, now)
-    ]
-    if earlier.format == 1 and typed[0] == typed[1]:  # It goes on with the contestants that it has.
-        ignored.add("presets")
-    old, new = (
-        each.identity
-        | {
-            "hydra.sweeper": {
-                k: v for k, v in each.identity["hydra.sweeper"].items() if k not in ignored
-            }
-        }
-        for each in (earlier, now)
-    )
-    return changes(old, new)
+    old, new = ([w for w in each.command if "sweeper.presets" in w] for each in (earlier, now))
+    # A search of format 1 goes on with the default contestants that it began with.
+    free = ("direction", "presets") if earlier.format == 1 and old == new else ("direction",)
+    keys = tuple(f"hydra.sweeper.{key}" for key in free)
+    return [text for text in changes(earlier.identity, now.identity) if not text.startswith(keys)]
 
 
 def _continued(earlier: Tuning, now: Tuning) -> Tuning:
-    kept = {"command", "budget", "maximize", "done"}
-    return earlier.model_copy(
-        update=now.model_dump(include=kept) | {"sources": now.sources | earlier.sources}
-    )
+    given = now.model_dump(include={"command", "budget", "maximize", "done"})
+    return earlier.model_copy(update=given | {"sources": now.sources | earlier.sources})

@@ -72,21 +72,3 @@ class Ladder:
             if side * (nearest - rung) > step / 4 and abs(rung) <= REACH:
                 found.append((self.scores.get(nearest, -math.inf), -side, rung))
         return [rung for *_, rung in sorted(found)]
-
-    @property
-    def estimate(self) -> float:
-        """The rung nearest to the lowest point of a parabola through the best and its sides."""
-        if self.best is None:
-            return 0
-        lower = max((rung for rung in self.scores if rung < self.best), default=None)
-        upper = min((rung for rung in self.scores if rung > self.best), default=None)
-        if lower is None or upper is None:
-            return self.best
-        (left, fall), (right, rise) = (
-            (abs(rung - self.best), self.scores[rung] - self.scores[self.best])
-            for rung in (lower, upper)
-        )
-        if not 0 < fall + rise < math.inf:
-            return self.best
-        shift = (fall * right**2 - rise * left**2) / (2 * (fall * right + rise * left))
-        return self.best + round(shift)

@@ -16,7 +16,8 @@ from optzero.lab.report.wording import duration
 from optzero.lab.training.console import say
 from optzero.lab.training.ledger import Facts, Trial
 from optzero.lab.training.record import Record
-from optzero.lab.tuning.faults import NO_NUMBER, check_app, with_overwritten_rates
+from optzero.lab.tuning.faults import NO_NUMBER, Futile, check_app, with_overwritten_rates
+from optzero.lab.tuning.folder import set_aside
 from optzero.lab.tuning.host import as_override
 from optzero.lab.tuning.search import FULL_RUNS, Search
 from optzero.lab.tuning.sources import digests, edited
@@ -46,6 +47,10 @@ class Runner:
 
     def run(self) -> None:
         """Runs the search to its end. A place that becomes free is filled at once."""
+        goal = "highest" if self.tuning.maximize else "lowest"
+        names, ended = ", ".join(self.search.contestants), len(self.trials) - len(self._waiting())
+        say(f"Tuning {self.search.own.host.key} for the {goal} result, with {names}.")
+        say(f"{f'Going on after {ended} run(s) in' if ended else 'Its files go to'} {self.folder}")
         try:
             for trial in self._waiting():  # Their jobs may have outlived an earlier tuner.
                 if (self._place(trial) / RESULT).exists():
@@ -55,6 +60,9 @@ class Runner:
                 number, ending = self.workers.next_ended()
                 self._take(next(t for t in self.trials if t.number == number), ending)
                 self._fill()
+        except Futile as error:
+            self.workers.close()
+            raise Futile(f"{error}\nThe runs' folders are in {set_aside(self.folder)}") from None
         finally:
             self.workers.close()
         self.tuning.done, self.tuning.caveats = True, self.search.caveats()
@@ -113,49 +121,23 @@ class Runner:
         """Reads how a run went. `ending` is the reason to give if it has left no result."""
         place = self._place(trial)
         result = json.loads((place / RESULT).read_bytes()) if (place / RESULT).exists() else {}
-        if result.get("late"):
-            say(f"#{trial.number} was still in the queue when the time was up.")
-            self.trials.remove(trial)
-            shutil.rmtree(place)
-            return
         self.tuning.sources = digests(result.get("sources", ())) | self.tuning.sources
         _read_outcome(trial, result, Record.found_in(place), ending)
         launched = self._launched.pop(trial.number, None)
         trial.cost = trial.seconds if launched is None else time.monotonic() - launched
         trial.crashes += trial.status == "failed"
-        if (
-            0 < trial.crashes < MOST_CRASHES
-            and trial.status == "failed"
-            and "returned" not in result
-        ):
+        if trial.status == "failed" and trial.crashes < MOST_CRASHES and "returned" not in result:
             say(f"#{trial.number} {trial.name} will be tried again. {trial.reason}")
-            self._again(trial)
-            return
+            trial.status, trial.reason, trial.record = "unfinished", "", None
+            (place / RESULT).unlink(missing_ok=True)
         trial.save(place)
-        say(self._progress(trial))
-        self._heed_overwritten_rates()
-
-    def _again(self, trial: Trial) -> None:
-        trial.status, trial.reason, trial.score, trial.record = "unfinished", "", None, None
-        (self._place(trial) / RESULT).unlink(missing_ok=True)
-        trial.save(self._place(trial))
-
-    def _heed_overwritten_rates(self) -> None:
-        """Runs again, by `lr_scale`, each trial whose `lr` the app has replaced with its own."""
-        for trial in with_overwritten_rates(self.search):
-            if not self.tuning.overwrites_lr:
-                say("The app sets the optimizer's lr itself, so the search goes on with lr_scale.")
-                self.tuning.overwrites_lr = True
-            contestant = self.search.contestants[trial.contestant]
-            config = self.search.variant(contestant, trial.settings)
-            if config is None:
-                trial.status, trial.score = "failed", None
-                trial.reason = "The app has overwritten its lr, and it has no lr_scale."
-                trial.save(self._place(trial))
-            elif config != trial.optimizer:
-                trial.optimizer, trial.overrides = config, contestant.overrides(config)
-                shutil.rmtree(self._place(trial))
-                self._again(trial)
+        if trial.status != "unfinished":
+            say(self._progress(trial))
+        for spoilt in with_overwritten_rates(self.search):
+            say(f"#{spoilt.number} is void: the app sets lr itself. The search varies lr_scale.")
+            self.tuning.overwrites_lr = True
+            self.trials.remove(spoilt)
+            shutil.rmtree(self._place(spoilt))
 
     def _check_unchanged(self) -> None:
         """Each run reads the app's code and configs anew."""

@@ -146,15 +146,14 @@ class Search:
 
     def _refining(self) -> Iterator[Wish]:
         for leader in self.ranked()[:1]:
-            contestant = self.contestants[leader.contestant]
-            runs = [trial for trial in self.trials if trial.contestant == leader.contestant]
+            each = self.contestants[leader.contestant]
+            runs = [trial for trial in self.trials if trial.contestant == each.name]
             if "lr" in self.patterns and not leader.changes:
-                yield from list(self._rates(contestant, 0.5))[:1]
+                yield from self._rates(each, 0.5)
+            fields = [d for p in self.patterns for d in each.dimensions if d.matches(p)]
             draw = random.Random(f"{self.seed} {len(self.trials)}")
-            found = refinements(
-                contestant, leader.settings, runs, self.patterns, self.trials[0].facts, draw
-            )
-            yield from (("refine", contestant, settings) for settings in found)
+            for settings in refinements(fields, leader.settings, runs, draw):
+                yield "refine", each, settings
 
     def _at_full_size(self) -> Iterator[Wish]:
         """The leader at its rate and at half, since a larger or longer run tends to want less."""
@@ -201,7 +200,7 @@ class Search:
     def _first_rate(self, contestant: Contestant, guide: Ladder) -> Settings:
         if contestant.lr is None:
             return {}
-        return {"lr": guide.lr(guide.estimate) if self._shares(contestant) else contestant.lr}
+        return {"lr": guide.lr(guide.best or 0) if self._shares(contestant) else contestant.lr}
 
     def _has_run_near(self, contestant: Contestant, rate: Settings) -> bool:
         """Within a factor of 2. A run beside the first ones may have had a rate far off."""
@@ -251,12 +250,8 @@ class Search:
             seed=self.app_seed,
             repeats=repeats,
         )
-        if (
-            self.stop_early
-            and stage in ("bracket", "refine")
-            and "lr" in settings
-            and (ranked := self.ranked())
-        ):
+        ranked = self.ranked()
+        if self.stop_early and stage in ("bracket", "refine") and "lr" in settings and ranked:
             # It must keep up with its own best run or, in its first, with others at a like rate.
             rivals = [each for each in ranked if each.contestant == contestant.name]
             if self._shares(contestant) and self._shares(self.contestants[ranked[0].contestant]):

@@ -3,7 +3,6 @@
 import math
 import os
 import sys
-import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -19,15 +18,15 @@ from optzero.config.hydra_compat import parse_overrides, sweep_job_config
 from optzero.core.errors import ConfigError, optional_import
 from optzero.lab.hydra_app.checker import as_job
 from optzero.lab.hydra_app.command import CURRENT
+from optzero.lab.hydra_app.search_space import matching
 from optzero.lab.report import report_tuning
 from optzero.lab.training.console import describe, quietly, say
 from optzero.lab.training.identity import as_json
 from optzero.lab.training.ledger import FORMAT, Tuning, trials_in
 from optzero.lab.training.record import Plan, changes
 from optzero.lab.training.settings import INCIDENTAL
-from optzero.lab.tuning.contestants import Contestant, check_patterns, gather
-from optzero.lab.tuning.faults import Futile
-from optzero.lab.tuning.folder import claim, set_aside
+from optzero.lab.tuning.contestants import Contestant, gather
+from optzero.lab.tuning.folder import claim
 from optzero.lab.tuning.host import Host, find_seed
 from optzero.lab.tuning.options import Options
 from optzero.lab.tuning.refine import USUAL_FIELDS
@@ -55,7 +54,7 @@ def sweep(
             job = sweep_job_config(config, arguments)
             held.enter_context(as_job(job, 0, Path(config.hydra.sweep.dir)))
             search = _plan(config, options, arguments)
-            workers = _local_workers(config, options)
+            workers = _workers(context, main, config, options)
             if (command := CURRENT.get(None)) and config.dry_run:  # Under `optzero run`.
                 say("The config is valid, and makes a search. This was a dry run.")
                 return
@@ -63,12 +62,14 @@ def sweep(
             if command:
                 Plan(arguments=command.arguments, cwd=os.getcwd(), sweep=True, count=0).save(folder)
                 command.folder, command.sweep = folder, True
-            if workers is None:
-                left = (options.budget or math.inf) - search.tuning.seconds(search.trials)
-                task = Job(main, deadline=time.time() + left)
-                launcher = Plugins.instance().instantiate_launcher(context, task, config)
-                workers = Launches(_n_jobs(config, options), launcher)
-            _run(search, workers, folder, arguments)
+            host, before = search.own.host, _identity(search.own.host.compose([]))
+            Runner(
+                search,
+                workers,
+                folder,
+                arguments,
+                lambda: changes(before, _identity(host.compose([]))),
+            ).run()
             report_tuning(*[Path(os.path.relpath(folder))] * 2)
     except (ConfigError, ModuleNotFoundError) as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
@@ -84,10 +85,10 @@ def _check_command(options: Options, arguments: list[str]) -> None:
     with quietly():
         for module in ("scipy", "matplotlib", "jinja2"):
             optional_import(module, extra="tune")
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if any(int(os.environ.get(name, 1)) > 1 for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")):
         raise ConfigError(
             "Each of these processes would start a search of its own. Start the tuner once, "
-            "without torchrun, and let the app or submitit's tasks_per_node start the ranks."
+            "without torchrun or srun. Let the app or submitit's tasks_per_node start the ranks."
         )
     try:
         overrides = parse_overrides([*arguments, *options.proxy])
@@ -107,7 +108,10 @@ def _plan(config: DictConfig, options: Options, arguments: list[str]) -> Search:
     app = host.compose([])
     seed_key, app_seed = find_seed(app, options.seed_key)
     contestants = gather(options.presets, host)
-    check_patterns(options.search or (), contestants)
+    fields = [field for each in contestants.values() for field in each.dimensions]
+    matching(
+        [name for name in options.search or () if name != "lr"], fields, "hydra.sweeper.search"
+    )
     if options.proxy:
         _check_proxy(options.proxy, host)
     command = CURRENT.get(None)
@@ -155,31 +159,21 @@ def _identity(app: DictConfig) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in ignored}
 
 
-def _n_jobs(config: DictConfig, options: Options) -> int:
+def _workers(
+    context: HydraContext, main: TaskFunction, config: DictConfig, options: Options
+) -> Workers:
     of_launcher = max(0, config.hydra.launcher.get("n_jobs", 0))
-    return int(options.n_jobs or of_launcher or len(options.devices or [0]))
-
-
-def _local_workers(config: DictConfig, options: Options) -> Workers | None:
-    """The processes for the runs, or None if it is for the launcher to start them."""
-    size, devices = _n_jobs(config, options), options.devices
-    if not config.hydra.launcher._target_.endswith(_LOCAL_LAUNCHERS):
-        if devices:
-            raise ConfigError(
-                "hydra.sweeper.devices is for runs on this machine. Leave it out, and ask the "
-                "launcher for them, as with hydra.launcher.gpus_per_node."
-            )
-        return None
-    if devices and len(devices) % size:
+    size = options.n_jobs or of_launcher or len(options.devices or [0])
+    if config.hydra.launcher._target_.endswith(_LOCAL_LAUNCHERS):
+        run = CURRENT.get(None)
+        words = ["-m", "optzero.lab.run", *run.arguments] if run else this_command()
+        return Processes(size, [sys.executable, *words], options.devices or ())
+    if options.devices:
         raise ConfigError(
-            f"hydra.sweeper.devices: {len(devices)} cannot be shared evenly among {size} runs at "
-            "a time. Change n_jobs, or name a device twice to have two runs share it."
+            "hydra.sweeper.devices is for runs on this machine. Leave it out, and ask the "
+            "launcher for them, as with hydra.launcher.gpus_per_node."
         )
-    if command := CURRENT.get(None):
-        return Processes(
-            size, [sys.executable, "-m", "optzero.lab.run", *command.arguments], devices
-        )
-    return Processes(size, this_command(), devices)
+    return Launches(size, Plugins.instance().instantiate_launcher(context, Job(main), config))
 
 
 def _take_up(config: DictConfig, search: Search, held: ExitStack) -> Path:
@@ -198,18 +192,3 @@ def _take_up(config: DictConfig, search: Search, held: ExitStack) -> Path:
             if name != own.name
         }
     return folder
-
-
-def _run(search: Search, workers: Workers, folder: Path, arguments: list[str]) -> None:
-    tuning, host = search.tuning, search.own.host
-    ended = sum(trial.status != "unfinished" for trial in search.trials)
-    goal = "highest" if tuning.maximize else "lowest"
-    say(f"Tuning {host.key} for the {goal} result, with {', '.join(search.contestants)}.")
-    say(f"{f'Going on after {ended} run(s) in' if search.trials else 'Its files go to'} {folder}")
-    before = _identity(host.compose([]))
-    try:
-        Runner(
-            search, workers, folder, arguments, lambda: changes(before, _identity(host.compose([])))
-        ).run()
-    except Futile as error:
-        raise ConfigError(f"{error}\nThe runs' folders are in {set_aside(folder)}") from None

@@ -51,9 +51,14 @@ class Workers:
 class Processes(Workers):
     """Gives each run a process of its own, started by the `command` that started the search."""
 
-    def __init__(self, size: int, command: Sequence[str], devices: Sequence[int] | None) -> None:
+    def __init__(self, size: int, command: Sequence[str], devices: Sequence[int]) -> None:
+        if len(devices) % size:
+            raise ConfigError(
+                f"hydra.sweeper.devices: {len(devices)} cannot be shared evenly among {size} runs "
+                "at a time. Change n_jobs, or name a device twice to have two runs share it."
+            )
         super().__init__(size)
-        self._command, self._devices = command, _physical(devices or ())
+        self._command, self._devices = command, _physical(devices)
         self._running: dict[int, subprocess.Popen[bytes]] = {}
 
     def close(self) -> None:
@@ -62,11 +67,11 @@ class Processes(Workers):
             process.wait()
 
     def _begin(self, number: int, overrides: list[str], folder: Path) -> Callable[[], str]:
+        order = {ORDER: json.dumps([os.getpid(), number, overrides])}
         with (folder / OUTPUT).open("ab") as output:
             process = self._running[number] = subprocess.Popen(
                 self._command,
-                env=self._environment(self.places[number])
-                | {ORDER: json.dumps([number, overrides])},
+                env=self._environment(self.places[number]) | order,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -114,7 +119,7 @@ class Launches(Workers):
 
 
 def this_command() -> list[str]:
-    """The command that started this process, in a form that does not depend on where it did."""
+    """The arguments that Python was started with, whatever the working folder has become."""
     script = getattr(sys.modules["__main__"], "__file__", None)
     if script is None:
         raise ConfigError(
@@ -125,7 +130,7 @@ def this_command() -> list[str]:
     if sys.modules["__main__"].__spec__ is None:
         at = next(at for at, word in enumerate(words) if Path(word).name == Path(script).name)
         words[at] = script
-    return [sys.executable, *words]
+    return words
 
 
 def _physical(devices: Sequence[int]) -> list[str]:

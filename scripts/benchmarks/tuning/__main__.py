@@ -23,8 +23,9 @@ RUNGS = range(-3, 3)
 """The grid's rates: AdamW's best, which the grid is told, times 2 to these powers."""
 STARTS = (0, -2, -3, -5)
 """The app's own rate in each search, in the same terms."""
-SEED, UNSEEN = 0, (100, 101, 102)
-PROXY = ("model.net.width=16", "steps=50")
+SEED, UNSEEN = 0, (100, 101)
+TASKS = ("gpt", "lstm", "regression", "cnn", "classifier", "field", "finetune")
+FULL_SIZE, PROXY = ("model.net.width=128", "steps=200"), ("model.net.width=32", "steps=50")
 
 
 def at(app: App, name: str, rung: int) -> Overrides:
@@ -53,7 +54,7 @@ def compare(app: App, counts: Sequence[int]) -> dict[str, float]:
     """The loss of each way of searching, over that of the grid."""
     grid = [at(app, *point) for point in itertools.product(GRID, RUNGS)]
     best = min(grid, key=lambda point: app.run(point, SEED).loss)
-    print(f"{app.task}: the grid finds {' '.join(best)}")
+    print(f"{app.task}: the grid finds {' '.join(best)}", flush=True)
     found = {"AdamW, tuned": [at(app, OWN, 0)]}
     for count in counts:
         answers = [app.search(PRESETS, app.tuned * 2.0**start, count, SEED) for start in STARTS]
@@ -65,19 +66,16 @@ def compare(app: App, counts: Sequence[int]) -> dict[str, float]:
     return {label: judged(app, each) / judged(app, [best]) for label, each in found.items()}
 
 
-def with_proxy(app: App, count: int) -> dict[str, float]:
-    """The loss and the cost of a search with the proxy, over those of one at full size."""
-    pairs = [
-        [app.search(PRESETS, app.tuned * 2.0**start, count, SEED, proxy) for proxy in (PROXY, ())]
-        for start in STARTS
-    ]
-    for start, (small, full) in zip(STARTS, pairs, strict=True):
-        ratio = judged(app, [small.overrides]) / judged(app, [full.overrides])
-        cost = small.seconds / full.seconds
-        print(f"  from 2^{start}: {small.name} for {full.name}: {ratio:.3f}, cost {cost:.2f}")
-    losses = [judged(app, (each.overrides for each in side)) for side in zip(*pairs, strict=True)]
-    costs = [sum(each.seconds for each in side) for side in zip(*pairs, strict=True)]
-    return {f"loss, {count}": losses[0] / losses[1], f"cost, {count}": costs[0] / costs[1]}
+def with_proxy(app: App, counts: Sequence[int]) -> dict[str, float]:
+    """The loss and the cost of 13 runs with the proxy, over those of searches at full size."""
+    start, found = app.tuned / 4, {}
+    small = app.search(PRESETS, start, 13, SEED, PROXY)
+    for count in counts:
+        full = app.search(PRESETS, start, count, SEED)
+        found[f"loss, {count}"] = judged(app, [small.overrides]) / judged(app, [full.overrides])
+        found[f"cost, {count}"] = small.seconds / full.seconds
+        print(f"{small.name} for {full.name}: {found}", flush=True)
+    return found
 
 
 def main() -> None:
@@ -85,22 +83,20 @@ def main() -> None:
     parser.add_argument("runs")
     parser.add_argument("text")
     parser.add_argument("what", choices=("search", "proxy"), nargs="?", default="search")
-    parser.add_argument(
-        "--tasks", nargs="+", default=["gpt", "lstm", "regression", "classifier", "field"]
-    )
+    parser.add_argument("--tasks", nargs="+", default=TASKS)
     parser.add_argument("--counts", nargs="+", type=int, default=[10, 25])
     parser.add_argument("--tag", default="", help="give a new one when the presets have changed")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     runs, rows = Runs(given.runs, given.text), defaultdict(list)
-    tasks = given.tasks if given.what == "search" else ["gpt_wide"]
+    tasks, measure, size = given.tasks, compare, FULL_SIZE * (given.what == "proxy")
+    if size:
+        tasks, measure = ["gpt_wide"], with_proxy
     for task in tasks:
-        app = App(runs, task, [*PRESETS, *GRID[1:]], given.tag)
-        found = [with_proxy(app, count) for count in given.counts if given.what == "proxy"]
-        for figures in found or [compare(app, given.counts)]:
-            for label, ratio in figures.items():
-                rows[label].append(ratio)
+        app = App(runs, task, [*PRESETS, *GRID[1:]], given.tag, size)
+        for label, ratio in measure(app, given.counts).items():
+            rows[label].append(ratio)
     print("| | " + " | ".join([*tasks, "geometric mean"]) + " |")
     for label, ratios in rows.items():
         cells = (f"{ratio:.3f}" for ratio in (*ratios, statistics.geometric_mean(ratios)))

@@ -9,7 +9,7 @@ from functools import cache
 import hydra
 from omegaconf import DictConfig
 
-from optzero.lab.training.ledger import OWN, Facts, Trial, Tuning
+from optzero.lab.training.ledger import OWN, Trial, Tuning
 from optzero.lab.training.record import Record
 from optzero.lab.training.stopping import Watch
 from optzero.lab.tuning.contestants import gather
@@ -18,8 +18,6 @@ from optzero.lab.tuning.search import Search
 from scripts.benchmarks.dropin.runs import CONF, TASKS, Result, Runs
 
 Overrides = tuple[str, ...]
-
-_HAVE_EMBEDDINGS = ("gpt", "gpt_wide", "long", "lstm", "finetune")
 
 
 @dataclass
@@ -33,8 +31,10 @@ class Answer:
 class App:
     """One task under AdamW. Its rates are the tuned one times powers of 2, so runs are shared."""
 
-    def __init__(self, runs: Runs, task: str, presets: Sequence[str], tag: str) -> None:
-        self._runs, self.task, self._tag = runs, task, tag
+    def __init__(
+        self, runs: Runs, task: str, presets: Sequence[str], tag: str, size: Overrides = ()
+    ) -> None:
+        self._runs, self.task, self._tag, self._size = runs, task, tag, size
         self.tuned: float = TASKS[task].lr.adamw
         self.contestants = gather(presets, Host.find(self._compose, "model.optimizer"))
         self._overrides = cache(self._written)
@@ -44,7 +44,7 @@ class App:
 
     def run(self, overrides: Overrides, seed: int, proxy: Sequence[str] = ()) -> Result:
         tag = self._tag if any("optzero" in word for word in overrides) else ""
-        return self._runs(self.task, seed, ["host=adamw", *overrides, *proxy], tag)
+        return self._runs(self.task, seed, ["host=adamw", *overrides, *(proxy or self._size)], tag)
 
     def search(
         self, names: Sequence[str], start: float, count: int, seed: int, proxy: Sequence[str] = ()
@@ -68,7 +68,6 @@ class App:
     def _play(self, trial: Trial, result: Result) -> None:
         """Gives the trial the outcome that the whole run has under the trial's limits."""
         steps = result.curve[-1][0]
-        trial.facts = Facts(steps=steps, warms_up=True, embeddings=self.task in _HAVE_EMBEDDINGS)
         trial.record = Record(task=self.task, metric="loss", maximize=False, labels={})
         watch = Watch("loss", trial.limits)
         for step, loss in result.curve:

@@ -39,9 +39,7 @@ class Bowl:
         self._monkeypatch, self._capsys = monkeypatch, capsys
         shutil.copytree(Path(__file__).with_name("bowl"), ".", dirs_exist_ok=True)
         monkeypatch.setattr("optzero.lab.tuning.sweeper.source_files", lambda **_: [])
-        monkeypatch.setattr(
-            "optzero.lab.tuning.sweeper.this_command", lambda: [sys.executable, *sys.argv]
-        )
+        monkeypatch.setattr("optzero.lab.tuning.sweeper.this_command", lambda: list(sys.argv))
         monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=os.pathsep)
         monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
 

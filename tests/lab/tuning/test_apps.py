@@ -1,6 +1,7 @@
 """The tuner on an app that trains: descent on x²/2, whose every loss has a closed form."""
 
 import math
+import re
 import shlex
 import shutil
 import statistics
@@ -12,12 +13,10 @@ import pytest
 import torch
 import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.utils import instantiate
 
 import optzero
 from optzero.lab import report
 from optzero.lab.training.lock import locked
-from optzero.lab.tuning.workers import Launches
 from tests.lab.tuned.app import start, train
 
 pytestmark = pytest.mark.slow
@@ -54,10 +53,10 @@ def override(done):
 
 
 def test_a_search_ends_in_an_answer_that_can_be_pasted(tune, app, trials, metrics, capsys):
-    done = tune(15, "hydra.sweeper.search=[]", "steps=8", "model.optimizer.lr=0.0125")
+    done = tune(11, "hydra.sweeper.search=[]", "steps=8", "model.optimizer.lr=0.0125")
     assert done.code == 0, done.err
     made = trials()
-    assert len(made) == len(Path("log").read_text().splitlines()) == 15
+    assert len(made) == len(Path("log").read_text().splitlines()) == 11
     assert rates(made[:5]) == [0.0125, 0.05, 0.2, 0.8, 3.2]
     assert [t.score for t in made[:4]] == pytest.approx([loss(r, 0, 8) for r in rates(made[:4])])
     assert (made[4].status, made[4].record.step) == ("diverged", 2)  # 2.2⁴ is over 10.
@@ -67,7 +66,7 @@ def test_a_search_ends_in_an_answer_that_can_be_pasted(tune, app, trials, metric
     gains = [loss(0.0125, seed, 8) - loss(best, seed, 8) for seed in (1, 2)]
     margin = 12.706 * statistics.stdev(gains) / math.sqrt(2)  # Student's t, one degree of freedom.
     assert f"the gain is {statistics.fmean(gains):.3g} ± {margin:.2g} (95% interval)." in done.out
-    assert "last value in 1 steps, against 8," in done.out
+    assert re.search(r"last value in 1 steps and \S+ s of training, against 8 steps", done.out)
     assert "The best is app&#39;s own, lr" in Path("out/report.html").read_text()
 
     assert app(*override(done), "steps=8", to="again").code == 0
@@ -128,22 +127,11 @@ def test_an_app_that_overwrites_lr_is_searched_by_lr_scale(tune, trials):
     ]
 
 
-@pytest.mark.parametrize("warms_up", [False, True])
-def test_a_warm_up_is_tried_only_if_the_app_has_none(tune, trials, warms_up):
-    def main(cfg):
-        x = torch.nn.Parameter(torch.ones(()))
-        optimizer = instantiate(cfg.model.optimizer)([x])
-        factor = (lambda step: min(1, (step + 1) / 4)) if warms_up else (lambda step: 0.99**step)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
-        for _ in range(30):
-            x.grad = x.detach().clone()
-            optimizer.step()
-            scheduler.step()
-        return 1 + x.item() ** 2 + math.log(optimizer.defaults["lr"] / 0.01) ** 2
-
-    tune(9, "hydra.sweeper.search=[]", main=main)
-    edits = {name for trial in trials() for name in trial.settings}
-    assert ("warmup" in edits, "clip" in edits) == (not warms_up, True)
+def test_a_chain_with_a_rate_of_its_own_gets_it_in_an_app_that_overwrites_lr(tune, trials):
+    Path("mine.yaml").write_text("lr: 0.03\nchain: [Sign]\n")
+    assert tune(3, "fault=overwrites_lr", "steps=4", presets="[mine.yaml]").code == 0
+    mine = next(trial for trial in trials() if trial.contestant == "mine")
+    assert mine.score == pytest.approx((1 - 4 * 0.03) ** 2 / 2)
 
 
 def accuracy(cfg, best):
@@ -192,27 +180,35 @@ def test_a_larger_budget_continues_and_other_settings_are_refused(tune, trials):
     assert trials()[:3] == before
 
 
-def test_a_time_is_kept_to_within_a_run(tune, trials, monkeypatch):
-    """Each run takes ten minutes. In the second search, run 2 waits an hour in a queue."""
-    waited = [0]
-    for name in ("time", "monotonic"):
-        clock = getattr(time, name)
-        monkeypatch.setattr(time, name, lambda clock=clock: clock() + waited[0])
+def test_a_time_is_kept_to_within_a_run_and_goes_to_the_search_first(tune, trials, monkeypatch):
+    """Each run takes five minutes, so that fourteen fit."""
+    waited, clock = [0], time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + waited[0])
 
     def main(cfg):
-        waited[0] += 600
-        return train(cfg)
+        waited[0] += 300
+        return 1 + math.log2(cfg.model.optimizer.lr / 0.64) ** 2 + ("preset" in cfg.model.optimizer)
 
-    assert tune(None, "hydra.sweeper.budget=42m", main=main, to="in_time").code == 0
-    assert len(trials("in_time")) == 4
+    done = tune(None, "hydra.sweeper.budget=1h10m", main=main, presets="[lion,adamw]")
+    assert 13 <= len(trials()) <= 14
+    assert {0.32, 0.64, 1.28} <= set(rates(trials())) and "budget ran out" not in done.out
+    assert sum(trial.stage == "final" for trial in trials()) <= 4
 
-    def start(self, number, *more, start=Launches.start):
-        waited[0] += 3600 * (number == 2)
-        start(self, number, *more)
 
-    monkeypatch.setattr(Launches, "start", start)
-    assert "#2 was still in the queue" in tune(None, "hydra.sweeper.budget=42m", main=main).out
-    assert (len(trials()), len(Path("log").read_text().splitlines())) == (2, 4 + 2)
+@pytest.mark.parametrize(
+    "proxy", ["{steps:2,records:false}", "['steps=2','records=false']", "'steps=2 records=false'"]
+)
+def test_a_proxy_can_be_typed_in_each_form_that_hydra_reads(tune, trials, proxy):
+    assert tune(3, f"hydra.sweeper.proxy={proxy}").code == 0
+    first, *_, last = trials()
+    assert (first.score, first.curve) == (pytest.approx(loss(0.01, steps=2)), [])
+    assert last.score == pytest.approx(loss(last.settings["lr"]))
+
+
+@pytest.mark.parametrize("variable", ["WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
+def test_several_processes_do_not_each_start_a_search(tune, monkeypatch, variable):
+    monkeypatch.setenv(variable, "2")
+    assert "Start the tuner once" in tune(3).err
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """What a contestant's overrides give the app, as Hydra composes them."""
 
-import math
 import random
 
 import hydra
@@ -13,7 +12,6 @@ from hydra.utils import instantiate
 from optzero.lab.training.ledger import OWN
 from optzero.lab.tuning.contestants import gather
 from optzero.lab.tuning.host import Host, as_override
-from optzero.lab.tuning.observer import Observer
 from tests.lab.tuned.app import BASE
 
 ADAMW = {"_target_": "torch.optim.AdamW", "lr": 1e-3, "betas": [0.9, 0.95], "weight_decay": 0.1}
@@ -59,33 +57,17 @@ def test_a_setting_that_keep_would_take_for_the_apps_still_reaches_the_preset(en
 
 
 def test_what_the_validator_or_the_linter_dislikes_is_not_run(enter):
-    found = enter("schedule_free_adamw", "cautious_adamw", "lbfgs")
+    found = enter("schedule_free_adamw")
     free = found["schedule_free_adamw"]
     assert free.variant({"lr": 0.1, "Adam.beta1": 0.3})["betas"][0] == 0.3
     assert free.variant({"lr": 0.1, "Adam.beta1": 0.9}) is None  # A momentum that acts twice.
     assert free.variant({"lr": 0.1, "Adam.beta1": 1.5}) is None
-    assert found["cautious_adamw"].variant({"lr": 0.1, "cautious": 1}) is None
-    assert found["lbfgs"].variant({"lr": 1, "clip": 1}) is None  # It would distort the curvature.
+    assert free.variant({"lr": 0.1, "clip": 1}) is None  # A search of format 1 may have tried it.
 
 
-def test_edits_do_what_they_say(enter):
-    model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 2, bias=False))
-    own = enter(own={"_target_": "torch.optim.SGD", "lr": 1})[OWN]
-    optimizer = built(own, model, lr=1, warmup=4, clip=1, embedding_lr_scale=3)
-    for weight in model.parameters():
-        weight.data.zero_()
-        weight.grad = torch.full_like(weight, 5)
-    optimizer.register_step_post_hook((observer := Observer(closely=True)).after_step)
-    optimizer.step()
-    step = -1 / math.sqrt(10) / 4  # Ten entries are clipped to norm 1, in the first step of four.
-    assert [p[0, 0].item() for p in model.parameters()] == pytest.approx([3 * step, step])
-    facts = observer.facts
-    assert (facts.embeddings, facts.gradient_norm) == (True, pytest.approx(5 * math.sqrt(10)))
-
-
-def test_the_mask_leaves_the_decay_alone_whatever_else_is_added(enter):
-    variant = enter()[OWN].variant({"lr": 1, "warmup": 4, "cautious": 1})
-    assert variant["chain"] == ["Adam", "Cautious", "WeightDecay", "Warmup"]
+def test_the_fields_of_the_reference_are_not_searched_as_the_presets(enter):
+    betas = [each.name for each in enter("soap")["soap"].dimensions if each.matches("*.beta*")]
+    assert betas == ["SOAP.beta1", "SOAP.beta2"]
 
 
 @pytest.mark.parametrize("nodes", [{}, {"nodes": {"EMA": 0.0}}], ids=["by_keep", "written"])
@@ -99,7 +81,6 @@ def test_contestants_run_under_the_schedule_of_the_apps_own_chain(enter, nodes):
     for _ in range(4):
         optimizer.step()
     assert weight.item() == pytest.approx(-0.2 * (0.5 + 1 + 1 + 1))  # Steps as long as Sign's.
-    assert sgd.variant({"lr": 0.1, "warmup": 4}) is None
 
 
 def test_overrides_say_what_was_meant():

@@ -7,9 +7,10 @@ import pytest
 
 import optzero
 from optzero.core.fields import SearchRange
-from optzero.lab.training.ledger import OWN, Facts, Tuning
+from optzero.lab.hydra_app.search_space import Dimension
+from optzero.lab.training.ledger import OWN, Tuning
 from optzero.lab.tuning.contestants import Contestant
-from optzero.lab.tuning.refine import Axis
+from optzero.lab.tuning.refine import moved
 from optzero.lab.tuning.search import Search
 
 FLOORS = {OWN: 1.0, "soap": 0.9, "lion": 0.8, "adan": 0.95, "paper": 0.5}
@@ -32,7 +33,7 @@ def bowl(best=2**-7):
     return score
 
 
-def play(score, count, names=("soap", "lion", "adan"), size=1, steps=100, search=None, **tuning):
+def play(score, count, names=("soap", "lion", "adan"), size=1, search=None, **tuning):
     """With `size` runs at a time, of which the oldest ends first."""
     contestants = {name: contestant(name) for name in (OWN, *names)}
     search = search or Search(Tuning(task="", maximize=False, **tuning), contestants, [])
@@ -44,7 +45,7 @@ def play(score, count, names=("soap", "lion", "adan"), size=1, steps=100, search
         if not running:
             return search
         trial = running.pop(0)
-        trial.facts, value = Facts(steps=steps), score(trial)
+        value = score(trial)
         trial.status = {None: "failed", math.inf: "diverged"}.get(value, "finished")
         trial.score = value if trial.status == "finished" else None
 
@@ -135,26 +136,20 @@ def test_rates_that_are_too_low_to_differ_are_passed():
     assert leader(search) == (OWN, {"lr": 2**-2})
 
 
-def test_fields_and_edits_that_help_are_found():
+def test_each_field_moves_for_as_long_as_that_helps():
     def score(trial):
         horizon = math.log10(1 - trial.settings.get("Adam.beta1", 0.9))
-        edits = ("clip" in trial.settings) - ("cautious" in trial.settings)
-        return bowl()(trial) + (horizon + 2) ** 2 + edits  # The best beta1 is 0.99.
+        decay = math.log10(trial.settings.get("weight_decay", 0.01))
+        return bowl()(trial) + (horizon + 2) ** 2 + (decay + 3) ** 2
 
-    best = play(score, 30, []).ranked()[0]
-    assert best.optimizer["chain"][:3] == ["Adam", "Cautious", "WeightDecay"]
-    assert 0.985 < best.settings["Adam.beta1"] < 0.995
-
-
-@pytest.mark.parametrize(("steps", "first"), [(100, "Adam.beta2"), (20_000, "Adam.beta1")])
-def test_the_beta_that_suits_the_runs_length_least_is_tried_first(steps, first):
-    """AdamW's horizons are 10 and 1,000 steps, and a twentieth of the run is 5 or 1,000."""
-    search = play(bowl(), 12, [], steps=steps)
-    assert next(name for t in search.trials for name in t.settings if "beta" in name) == first
+    search = play(score, 30, [])
+    assert leader(search)[1] == {"lr": 2**-7, "weight_decay": 0.001, "Adam.beta1": 0.99}
+    decays = [t.settings["weight_decay"] for t in search.trials if len(t.changes) == 1]
+    assert decays[:3] == [0.032, 0.0032, 0.001]
 
 
 @pytest.mark.parametrize(
-    ("span", "value", "steps", "moved"),
+    ("span", "value", "steps", "then"),
     [
         (SearchRange(0.8, 0.999), 0.95, -1, 0.84),
         (SearchRange(0.8, 0.999), 0.95, 1, 0.984),
@@ -164,8 +159,8 @@ def test_the_beta_that_suits_the_runs_length_least_is_tried_first(steps, first):
         (SearchRange(0, 2), 1, -1, 0.5),
     ],
 )
-def test_a_step_along_an_axis(span, value, steps, moved):
-    assert Axis(span, value).moved(value, steps) == moved
+def test_a_step_along_a_field(span, value, steps, then):
+    assert moved(Dimension("field", "", span, value=value), value, steps) == then
 
 
 @pytest.mark.parametrize("size", [1, 3])

@@ -1,5 +1,6 @@
 """How the tuner starts runs, and what it does when they or it are killed."""
 
+import json
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from hydra_plugins.optzero_sweeper.job import ORDER
 from optzero.lab.training.ledger import Tuning
 from tests.lab.tuning.bowl.app import wait_for
 from tests.lab.tuning.bowl.formula import loss
@@ -97,6 +99,15 @@ def test_after_a_kill_the_same_command_goes_on_unless_the_code_has_changed(bowl,
     assert Tuning.load(first).done
 
 
+def test_a_run_ends_if_the_tuner_has_died_before_it_began(bowl):
+    with subprocess.Popen([sys.executable, "-c", ""]) as tuner:
+        pass
+    order = {ORDER: json.dumps([tuner.pid, 0, ["+faults={0:hangs_once}"]])}
+    run = [sys.executable, *bowl.words(3)]
+    done = subprocess.run(run, env=os.environ | order, start_new_session=True, timeout=100)
+    assert done.returncode == -signal.SIGKILL
+
+
 def test_ctrl_c_ends_the_runs_and_says_how_to_go_on(bowl, trials, monkeypatch):
     def interrupted(_):
         wait_for(lambda: Path("pids").exists() and Path("pids").read_text())
@@ -127,13 +138,10 @@ def test_under_submitit_each_run_counts_once(bowl, trials):
 
 def test_the_ranks_that_lightning_starts_join_their_run(spawn, trials):
     """With `-m` last, where the overrides that Lightning adds for its ranks would not be read."""
-    words = ["hydra/sweeper=optzero", "hydra.sweeper.n_trials=3", "hydra.sweeper.presets=[sgd]"]
+    words = ["hydra/sweeper=optzero", "hydra.sweeper.budget=1s", "hydra.sweeper.presets=[sgd]"]
     words += ["hydra.sweep.dir=out", "steps=4", "-m"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     done = spawn("-m", "tests.lab.tuning.ddp_app", *words, GLOO_SOCKET_IFNAME=loopback)
     assert done.code == 0, done.err
-    rates = (0.01, 0.04, 0.16)
-    assert [t.score for t in trials()] == pytest.approx([(1 - lr) ** 8 / 2 for lr in rates])
-    assert sorted(Path("log").read_text().splitlines()) == [
-        f"{r} {lr}" for r in "01" for lr in rates
-    ]
+    assert [trial.score for trial in trials()] == pytest.approx([0.99**8 / 2])
+    assert sorted(Path("log").read_text().splitlines()) == ["0 0.01", "1 0.01"]

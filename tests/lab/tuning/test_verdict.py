@@ -25,7 +25,7 @@ def verdict(tmp_path):
             trial.save(tmp_path / str(number))
         finalists = list(dict.fromkeys(number for number, *_ in repeats))
         known = {"seed_key": "seed", "finalists": finalists, "done": True}
-        Tuning(task="app", maximize=maximize, **known).save(tmp_path)
+        Tuning(format=2, task="app", maximize=maximize, **known).save(tmp_path)
         return Verdict(tmp_path)
 
     return write
@@ -48,7 +48,7 @@ def test_the_gain_is_split_into_rate_and_method(verdict, sign):
     [
         (SEARCH[:3], "All of it comes from the rate"),
         ([SEARCH[1], *SEARCH[2:]], "All of it comes from the method"),
-        ([SEARCH[0], SEARCH[3]], "part of the gain may be the rate"),
+        ([SEARCH[0], SEARCH[3]], "did not tell the rate from the method"),
         ([(OWN, 1e-3, 1.0), SEARCH[3]], "Nothing beat the app's own"),
         ([(OWN, 1e-3, None)], "No run has finished"),
     ],
