@@ -1,7 +1,7 @@
 """Turns a chain of nodes into a sequence of stages for some parameters."""
 
 from collections.abc import Sequence
-from itertools import takewhile, zip_longest
+from itertools import takewhile
 
 from optzero.core.constraints import acts, top_search
 from optzero.core.flow import Flow
@@ -85,12 +85,12 @@ class BoundChain(InTurn):
             for stage in self.children:
                 flow = stage(flow)
             return flow
-        for stage, run in zip_longest(self.children, self._runs, fillvalue=None):
-            assert stage is not None
+        runs = [*self._runs, []]  # A Landing may follow them.
+        for stage, run in zip(self.children, runs, strict=False):
             if isinstance(stage, FusedStage):  # It shows its nodes' outputs itself.
                 flow = watch.timed(stage.sites, stage, flow, self.params)
             else:
-                flow = watch.around(run or (), stage, flow, self.params)
+                flow = watch.around(run, stage, flow, self.params)
         return flow
 
     def _bind(self, site: Site, later: Sequence[Site]) -> Stage:

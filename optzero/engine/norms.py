@@ -27,7 +27,9 @@ def _squared_norms(tensors: Sequence[Tensor], least: torch.dtype) -> list[float]
     squares = [0.0] * len(tensors)
     for members in grouped(range(len(tensors)), lambda i: (tensors[i].device, tensors[i].dtype)):
         first = tensors[members[0]]
-        tile, owners, pieces = _CPU_PIECE if first.is_cpu else _ACCELERATOR_PIECE, [], []
+        tile = _CPU_PIECE if first.is_cpu else _ACCELERATOR_PIECE
+        owners: list[int] = []
+        pieces: list[Tensor] = []
         for index in members:
             tensor = tensors[index].values() if tensors[index].is_sparse else tensors[index]
             # A CPU loses digits in a long sum, and copies a narrow tensor to widen it.

@@ -42,8 +42,9 @@ def layouts(model: nn.Module) -> Iterator[tuple[Tensor, Layout]]:
 
 def is_depthwise(module: nn.Module) -> bool:
     """Whether it is a convolution in which each channel has filters of its own."""
-    is_convolution = isinstance(module, (*_CONVOLUTIONS, *_TRANSPOSED_CONVOLUTIONS))
-    return is_convolution and module.groups == module.in_channels != 1
+    if not isinstance(module, (*_CONVOLUTIONS, *_TRANSPOSED_CONVOLUTIONS)):
+        return False
+    return module.groups == module.in_channels != 1
 
 
 def channelwise(model: nn.Module) -> Iterator[Tensor]:

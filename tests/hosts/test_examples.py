@@ -46,14 +46,7 @@ def test_the_lightning_app_trains_better_with_the_override(python):
 
 
 def test_lora_tells_the_manuals_apart(python):
-    from huggingface_hub import hf_hub_download
-
-    script = EXAMPLES / "lora/train.py"
-    try:
-        hf_hub_download(re.search(r'MODEL = "(.*)"', script.read_text())[1], "config.json")
-    except OSError as error:
-        pytest.skip(f"The model cannot be downloaded: {error}")
-    accuracy = re.search(r"validation accuracy (\S+)", python(script))[1]
+    accuracy = re.search(r"validation accuracy (\S+)", python(EXAMPLES / "lora/train.py"))[1]
     assert float(accuracy) > 0.85  # Guessing gives 0.5 ± 0.025.
 
 

@@ -145,7 +145,7 @@ class ClosureObjective(Gradients):
         return self._info.replicas.mean(loss)
 
     @cached_property
-    def grads(self) -> Tensors:
+    def grads(self) -> Tensors:  # type: ignore[override]
         call, info = self._evaluated, self._info
         if not call.set_grads and self._evaluator.takes_backward and not self._with_backward:
             self._with_backward = True

@@ -89,8 +89,8 @@ class Sampler(Stage):
         if self._direction is None:
             assert direction is not None
             parts = self._take_here(flow.updates), self._take_here(direction)
-            squares = list(map(_table_square, direction, self._entries, self.params))
-            inputs, steps, squares = self._joined(*parts, squares)
+            tables = list(map(_table_square, direction, self._entries, self.params))
+            inputs, steps, squares = self._joined(*parts, tables)
         else:
             inputs = self._take(flow.updates)
         space = self._like.space

@@ -59,7 +59,7 @@ def _draw(health: Health) -> Figure:
     rows = math.ceil(len(curves) / _PER_ROW)
     heights = 1.6 * rows, 1.15 + 0.15 * min(max(len(names), 3), _MOST_LABELS)
     figure = Figure((WIDTH, sum(heights)), layout="constrained")
-    above, below = figure.subfigures(2, height_ratios=heights)
+    above, below = figure.subfigures(2, height_ratios=heights, squeeze=False).flat
     for place, key in enumerate(curves, start=1):
         _curve(above.add_subplot(rows, min(len(curves), _PER_ROW), place), health, key)
     _by_depth(below, health, names)

@@ -96,7 +96,8 @@ class Places:
 
 def _ranges(blocks: Sequence[str]) -> dict[str, str]:
     """For each block, the name of the neighbours that it is summed up with, as `layers.0-3`."""
-    size, names = math.ceil(len(blocks) / MOST_RANGES) or 1, {}
+    size = math.ceil(len(blocks) / MOST_RANGES) or 1
+    names: dict[str, str] = {}
     for start in range(0, len(blocks), size):
         own = blocks[start : start + size]
         last = own[-1].removeprefix(own[0].rpartition(".")[0] + ".")
