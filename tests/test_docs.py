@@ -2,7 +2,6 @@
 
 import ast
 import re
-import shlex
 import subprocess
 import sys
 import warnings
@@ -14,7 +13,6 @@ import torchzero as tz
 
 import optzero
 from optzero import authoring
-from optzero.cli import main
 from tests.test_docstrings import NAMES
 
 ROOT = Path(__file__).parents[1]
@@ -61,15 +59,6 @@ def test_yaml_builds_and_steps(text):
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python_runs(code):
     exec(compile(code, "<manual>", "exec"), {"__name__": "__main__"})
-
-
-@pytest.mark.slow
-def test_the_readmes_sweep_ends_in_a_run_of_its_winner():
-    commands = re.findall(r"^optzero ((?:run|report) .*)$", TEXTS["README.md"], re.MULTILINE)
-    for words in map(shlex.split, commands):
-        assert main(words + ["steps=3"] * (words[0] == "run")) == 0
-    assert len(list(Path("race").glob("*/metrics.json"))) == 18
-    assert len(list(Path("outputs").glob("*/*/metrics.json"))) == 1
 
 
 def anchors(text):

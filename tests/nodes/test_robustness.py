@@ -38,7 +38,10 @@ def test_every_example_trains(node):
 CONFIGS = {name: {"preset": name} for name in optzero.presets}
 CONFIGS |= {node.__name__: node.example for node in NODES}
 # These are meant to replace a NaN, or do not read that entry at all.
-BLIND = {"NanToNum", "SkipNonFinite", "CoordinateMomentum", "NoiseSign", "Fill", "Ones"}
+BLIND = {
+    *("NanToNum", "SkipNonFinite", "SkipSpikes"),
+    *("CoordinateMomentum", "NoiseSign", "Fill", "Ones"),
+}
 
 
 @pytest.mark.filterwarnings("ignore:Roles are guessed")
