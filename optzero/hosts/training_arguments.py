@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
+from optzero.config.resolve.lint import inner_momenta
 from optzero.config.resolve.routes import needs_lr
 from optzero.core.errors import ConfigError, warn
 from optzero.core.node import nodes_taking, word_value
@@ -20,6 +21,7 @@ _ARGUMENTS = {
     "weight_decay": ("weight_decay",),
     "betas": ("adam_beta1", "adam_beta2"),
     "eps": ("adam_epsilon",),
+    "momentum": ("adam_beta1",),
 }
 
 
@@ -50,17 +52,22 @@ def _is_written(args: Any, name: str) -> bool:
 
 def _written_value(args: Any, word: str, optimizer: Driven) -> Any:
     """What the user's arguments say of one of torch's words, or None."""
-    names = _ARGUMENTS[word]
-    if not any(_is_written(args, name) for name in names):
+    names, chain = _ARGUMENTS[word], optimizer._binding.blueprint.chain
+    written = {name for name in names if _is_written(args, name)}
+    # The first beta of schedule-free AdamW is the `momentum` of ScheduleFree, and not Adam's.
+    is_free = any(isinstance(node, Adam) for _, node, _ in inner_momenta(chain))
+    if word != ("momentum" if is_free else "betas"):
+        written.discard("adam_beta1")
+    if not written:
         return None
     if word in ("betas", "eps"):  # These arguments are Adam's by name.
-        takers = nodes_taking(optimizer._binding.blueprint.chain, word)
+        takers = nodes_taking(chain, word)
         if word not in optimizer.defaults or not all(isinstance(node, Adam) for node in takers):
             return None
     if word != "betas":
         return getattr(args, names[0])
     pairs = zip(names, optimizer.defaults[word], strict=True)
-    return tuple(getattr(args, name) if _is_written(args, name) else own for name, own in pairs)
+    return tuple(getattr(args, name) if name in written else own for name, own in pairs)
 
 
 def _config_sets(optimizer: Driven, word: str) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from optzero.config.plain import plain
 from optzero.config.resolve.export import as_data
 from optzero.config.resolve.groups import host_group_nodes
-from optzero.config.resolve.lint import doubled_momentum
+from optzero.config.resolve.lint import doubled_momentum, inner_momenta
 from optzero.config.resolve.lr_like import LABEL
 from optzero.core.blueprint import Blueprint, GroupRule
 from optzero.core.errors import ConfigError, Fault, LintWarning, warn
@@ -111,7 +111,7 @@ def doubts(groups: Iterable[Mapping[str, Any]], blueprint: Blueprint) -> Iterato
                 f"{curve.end:g}. Give `end_factor` in place of `end`."
             )
         if not any(doubled_momentum(chain)):  # Else the config has had this warning.
-            settle = partial(in_group, words=group, overrides=overrides_of(group, chain))
+            settle = partial(in_group, words=group, overrides=own.overrides)
             yield from (message for _, message in doubled_momentum(chain, settle))
 
 
@@ -129,6 +129,11 @@ def rules_of(blueprint: Blueprint, info: ParamInfo) -> tuple[int, ...]:
 def settings_of(group: Mapping[str, Any], blueprint: Blueprint) -> GroupSettings:
     """What the engine needs of a group, besides the keys that it reads at every step."""
     note, overrides = note_of(group), overrides_of(group, blueprint.chain)
+    if blueprint.host or "max_momentum" in group:
+        # OneCycleLR, or a loop written for another optimizer, must not add a second momentum.
+        for _, node, field in inner_momenta(blueprint.chain):
+            as_built = getattr(in_group(node, note.get("given", {}), overrides), field)
+            overrides.setdefault(label(node), {})[field] = as_built
     own = {key: fields and Curve(**fields) for key, fields in note.get("schedules", {}).items()}
     scale = blueprint.lr_scale * note.get("lr_scale", 1.0)
     configured_lr = note.get("given", {}).get("lr", blueprint.lr)

@@ -127,6 +127,13 @@ def test_a_written_weight_decay_beats_the_trainers_default(config):
     assert_same(ended(by_class=config | {"lr": 0.01}), expected)
 
 
+def test_the_first_beta_is_the_momentum_of_a_schedule_free_chain():
+    from schedulefree import AdamWScheduleFree
+
+    expected = looped(partial(AdamWScheduleFree, betas=(0.8, 0.95)))
+    assert_same(ended(FREE, adam_beta1=0.8, adam_beta2=0.95), expected)
+
+
 def test_of_two_written_rates_the_optimizers_holds_as_in_torch():
     with pytest.warns(optzero.ChainWarning, match="learning_rate is 0.5"):
         ours = ended(partial(ADAMW, lr=1e-3), learning_rate=0.5)

@@ -89,6 +89,16 @@ _DOUBTFUL: tuple[tuple[Test, Test, str], ...] = (
 )
 
 
+def inner_momenta(chain: Chain) -> Iterator[tuple[Node, Node, str]]:
+    """Each schedule-free node, with a node inside it that has a momentum too, and that field."""
+    for _, outer in walk(chain, solvers=False):
+        inside = [node for _, node in walk([outer], solvers=False)][1:]
+        for node in inside if outer.has(Trait.MODES) and "momentum" in outer.words else ():
+            for word in {"betas", "momentum"}.intersection(node.words):
+                fields = node.words[word]
+                yield outer, node, fields if isinstance(fields, str) else fields[0]
+
+
 def doubled_momentum(
     chain: Chain, settle: Callable[[Node], Node] = lambda node: node
 ) -> Iterator[tuple[Node, str]]:
@@ -96,18 +106,13 @@ def doubled_momentum(
 
     `settle` gives a node the settings of a parameter group.
     """
-    for _, outer in walk(chain, solvers=False):
-        inside = [node for _, node in walk([outer], solvers=False)][1:]
-        for node in inside if outer.has(Trait.MODES) and "momentum" in outer.words else ():
-            for word in {"betas", "momentum"}.intersection(node.words):
-                fields = node.words[word]
-                field = fields if isinstance(fields, str) else fields[0]
-                if (value := getattr(settle(node), field)) > 0.5:
-                    yield node, (
-                        f"{label(node)} has a momentum ({field} is {value:g}) inside "
-                        f"{label(outer)}, which is a momentum already, so it acts twice. Set "
-                        f"{field} to 0: what its authors call the first beta is `momentum` here."
-                    )  # fmt: skip
+    for outer, node, field in inner_momenta(chain):
+        if (value := getattr(settle(node), field)) > 0.5:
+            yield node, (
+                f"{label(node)} has a momentum ({field} is {value:g}) inside "
+                f"{label(outer)}, which is a momentum already, so it acts twice. Set "
+                f"{field} to 0: what its authors call the first beta is `momentum` here."
+            )  # fmt: skip
 
 
 class Linter:
