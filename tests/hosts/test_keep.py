@@ -327,6 +327,22 @@ def test_where_no_warm_up_can_be_followed_the_decay_still_is(host, preset, level
         scheduler.step()
 
 
+@pytest.mark.parametrize(
+    ("own", "make", "expected"),
+    [
+        ({}, lambda o: lr_scheduler.CyclicLR(o, 1e-6, 1e-5, 2), [1, 1, 1, 0.55, 0.1, 0.55, 1]),
+        ({"lr": 1e-5}, lambda o: lr_scheduler.LinearLR(o, 0.25, 1, 3), [0.25, 0.5, 0.75, 1, 1]),
+    ],
+)
+def test_a_scheduler_that_stays_below_the_apps_lr_reaches_the_level(own, make, expected):
+    optimizer = factory(ADAMW, "prodigy")([{"params": [weights().requires_grad_()]} | own])
+    scheduler = make(optimizer)
+    for step, rate in enumerate(expected):
+        moved(optimizer, [step])
+        assert optimizer.hyperparameters()[0]["lr"] == pytest.approx(rate)
+        scheduler.step()
+
+
 @pytest.mark.parametrize("preset", ["dog", "adadelta", "rprop"])
 def test_a_decoupled_decay_shrinks_the_weights_as_it_did(preset):
     def shrunk(make):
@@ -378,6 +394,33 @@ def test_a_preset_that_sizes_its_steps_trains_under_one_cycle(preset):
     right = final_loss(optzero.Spec(preset=preset), max_lr=1, **cycle)
     assert final_loss(factory(host, preset), max_lr=3e-3) == pytest.approx(right, rel=1e-6)
     assert right < 0.9 * loss_of(network(), batches(1)[0]).item()
+
+
+@pytest.mark.parametrize("source", ["OneCycleLR", "CyclicLR", "loop"])
+def test_the_apps_momentum_does_not_act_twice_in_a_schedule_free_chain(source):
+    from schedulefree import AdamWScheduleFree
+
+    def ended(make, cycles):
+        param = weights().requires_grad_()
+        optimizer = make([param])
+        optimizer.train()
+        scheduler = {
+            "OneCycleLR": functools.partial(lr_scheduler.OneCycleLR, total_steps=12),
+            "CyclicLR": functools.partial(lr_scheduler.CyclicLR, base_lr=0.01, step_size_up=3),
+            "loop": lambda o, **_: lr_scheduler.ConstantLR(o),
+        }[source](optimizer, max_lr=0.1, cycle_momentum=cycles)
+        for step in range(10):
+            if cycles and source == "loop":
+                optimizer.param_groups[0]["betas"] = (0.95 - step / 100, 0.999)
+            moved(optimizer, [step])
+            scheduler.step()
+        return param, optimizer
+
+    _, ours = ended(factory(ADAMW, "schedule_free_adamw"), cycles=True)
+    assert ours.hyperparameters()[0]["Adam.beta1"] == 0
+    if source != "loop":  # Without the drop-in, a value that the loop writes is meant.
+        plain, _ = ended(optzero.Spec(preset="schedule_free_adamw"), cycles=True)
+        torch.testing.assert_close(plain, ended(AdamWScheduleFree, cycles=False)[0])
 
 
 def test_a_run_on_a_plateau_resumes_at_its_lowered_rate():

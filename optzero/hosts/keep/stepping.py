@@ -50,6 +50,8 @@ def follow_level(groups: Sequence[dict[str, Any]], blueprint: Blueprint) -> None
     tops = [max(float(group.get("initial_lr", 0)), group[_PEAK]) for group in groups]
     top = max((each for each in tops if each not in (ours, *of_rules)), default=0.0)
     least = theirs if top > ours else min(theirs, ours)
+    if top and ours not in tops and all("initial_lr" in group for group in groups):
+        least = top  # A scheduler starts from other rates than the app's `lr`, as CyclicLR does.
     for group, own in zip(groups, tops, strict=True):
         if own in of_rules and not announced:  # The config's `groups` gave it, for the preset.
             peak = ours
