@@ -132,6 +132,14 @@ def test_a_resumed_run_keeps_its_earlier_readings(run):
     assert Health.found_in(Path("out")).readings == [whole[step] for step in (2, 4, 6, 8, 12)]
 
 
+def test_a_run_does_not_inherit_the_figures_of_an_earlier_one_in_its_folder(app):
+    keep = "+optzero/keep@model.optimizer=sgd"
+    assert app(keep, "steps=6", "+model.optimizer.monitor=2").code == 0
+    assert Health.found_in(Path("out"))
+    assert app(keep, "steps=6").code == 0
+    assert Health.found_in(Path("out")) is None
+
+
 def test_an_app_that_calls_record_keeps_them_and_has_the_same_identity(app):
     keep = "+optzero/keep@model.optimizer=sgd"
     assert app(keep, "steps=6", "+model.optimizer.monitor=2", to="a").code == 0

@@ -42,8 +42,12 @@ class HealthFile:
         self._folder = folder
         self._earlier = (Health.found_in(folder) if resuming else None) or Health()
         self._saved: tuple[int, int, object] = 0, 0, None
+        self._may_be_stale = not resuming
 
     def update(self, optimizer: object) -> None:
+        if self._may_be_stale:  # An earlier run's figures would pass for this one's.
+            (self._folder / HEALTH).unlink(missing_ok=True)
+            self._may_be_stale = False
         if not isinstance(optimizer, Modular):
             return
         monitor = optimizer._binding.monitor
