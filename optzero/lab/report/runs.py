@@ -11,7 +11,7 @@ from optzero.core.errors import ConfigError, suggest
 from optzero.lab.hydra_app import grid
 from optzero.lab.report.trials import as_record, score_name
 from optzero.lab.training.health import Health
-from optzero.lab.training.ledger import TUNING, Tuning, trials_in
+from optzero.lab.training.ledger import ABANDONED, TUNING, Tuning, trials_in
 from optzero.lab.training.record import (
     CLOCKS,
     METRICS,
@@ -64,7 +64,7 @@ def survey(root: Path) -> Survey:
         except ConfigError:
             found.remarks.append(f"{path.relative_to(root)} cannot be read, and is left out.")
     tuned = [path.parent.relative_to(root) for path in sorted(root.rglob(TUNING))]
-    for origin in tuned:
+    for origin in (each for each in tuned if not each.name.startswith(ABANDONED)):
         try:
             found.runs += _trials(root, origin)
             found.remarks.append(

@@ -147,7 +147,7 @@ class Verdict:
         """How much of the gain a better rate alone would have given."""
         own, method = self.trials[0], self.trials[0].contestant
         rates = {t.settings.get("lr") for t in self.searched if t.contestant == method}
-        if len(rates) < 2 or (self.rounds and self.tuning.format == 1):
+        if len(rates) < 2 or (self.rounds and not self.tuning.repeats_best_rate):
             return "The search did not tell the rate from the method, so the gain may be either's."
         if best is self.tuned:
             return "All of it comes from the rate: nothing else that was tried did better."
@@ -165,8 +165,9 @@ class Verdict:
         )
 
     def _on_one_seed(self) -> str:
-        text = "All this rests on one seed, which flatters the best."
-        best = self.ranked[0]
+        best, key = self.ranked[0], self.tuning.seed_key
+        seed = f" ({key}={best[0].seed})" * bool(key)  # The app may have had none of its own.
+        text = f"All this rests on one seed{seed}, which flatters the best."
         for other in (runs for runs in self.ranked if runs[0].contestant != best[0].contestant):
             gap = rounded(abs(_score(other) - _score(best)), 2)
             text += f" If another seed can move a result by {gap}, {other[0].name} may be as good."
@@ -177,7 +178,7 @@ class Verdict:
         seconds = [rounded(_seconds(runs), 3) for runs in (best, self.own)]
         said = f"A run takes {seconds[0]} s, against {seconds[1]} s."
         if (curves := self.curves([*self.own, *best])) is None:
-            return f"{said} For the gain in steps, add optzero.record to the app."
+            return f"{said} For the gain in steps, add optzero.record or RecordRun to the app."
         entries = [self.rank(runs).entries[0] for runs in (best, self.own)]
         ours, own = (curves.reaches(entry, entries[1]) for entry in entries)
         if ours and own:

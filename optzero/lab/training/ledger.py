@@ -4,10 +4,10 @@ import math
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, ValidationInfo, model_validator
 
 from optzero.lab.training.files import Stored
-from optzero.lab.training.migrations import upgraded_trial
+from optzero.lab.training.migrations import upgraded_trial, upgraded_tuning
 from optzero.lab.training.record import UNNAMED, Record, Status
 from optzero.lab.training.stopping import Limits
 
@@ -15,7 +15,10 @@ TRIAL = "trial.json"
 TUNING = "tuning.json"
 
 FORMAT = 2
-"""The format of new searches. In format 1, each contestant has a rate of its own."""
+"""The format of new searches."""
+
+ABANDONED = "abandoned-"
+"""How the name begins of a folder with a search whose scores no longer count."""
 
 OWN = "app's own"
 """What the app's own optimizer is called. As the app has it, it is always trial 0."""
@@ -35,6 +38,8 @@ class Facts(BaseModel):
     """Whether any of the optimizers was optzero's."""
     rate: float = 0
     """The sum, over the first few steps, of the largest `lr` in `param_groups`."""
+    rates: list[float] = []
+    """The largest `lr` in `param_groups` at steps 1, 2, 4, 8 and so on."""
 
 
 class Trial(Stored):
@@ -120,7 +125,7 @@ class Trial(Stored):
 class Tuning(Stored):
     """One search. Its trials are in the numbered folders beside its file."""
 
-    format: int = 1
+    format: int = FORMAT
     task: str
     maximize: bool
     seed_key: str | None = None
@@ -133,15 +138,24 @@ class Tuning(Stored):
     budget: tuple[float | None, int | None] = (None, None)
     """In seconds and in trials."""
     spent: float | None = None
-    """The seconds for which it has run. Format 1 shares them out as the trials' `cost`."""
+    """The seconds for which it has run. Without them, the trials' `cost` counts."""
     foreign_keys: bool = False
     """Whether the app's optimizer has keys that a chain does not know."""
     overwrites_lr: bool = False
     """Whether the app has been seen to put rates of its own into `param_groups`."""
     finalists: list[int] = []
     """The trials that are repeated on fresh seeds, trial 0 first. Empty until that begins."""
+    keeps_contestants: bool = False
+    """Whether it goes on with the chains in `identity`, whatever the presets have become."""
+    repeats_best_rate: bool = True
+    """Whether the app's own optimizer at its best rate is among the finalists."""
     done: bool = False
     caveats: list[str] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, data: Any, info: ValidationInfo) -> Any:
+        return upgraded_tuning(data) if info.mode == "json" else data
 
     def badness(self, trial: Trial) -> float:
         """The score with the sign that makes less better, or infinity if there is none."""

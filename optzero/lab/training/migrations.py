@@ -41,6 +41,13 @@ def upgraded_trial(trial: Any) -> Any:
     return trial | {"optimizer": trial["applied"]} if has_two else trial
 
 
+def upgraded_tuning(tuning: Any) -> Any:
+    """The contents of a `tuning.json`. Format 1 has no number, and had other contestants."""
+    if isinstance(tuning, dict) and tuning.get("format", 1) == 1:
+        return tuning | {"format": 1, "keeps_contestants": True, "repeats_best_rate": False}
+    return tuning
+
+
 def is_from_an_old_report(path: Path) -> bool:
     """Whether a report that kept no list of its files wrote this one, as it wrote `ranking.csv`."""
     return all(

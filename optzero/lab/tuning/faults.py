@@ -2,7 +2,7 @@
 
 from optzero.core.errors import ConfigError
 from optzero.lab.training.assembly import is_chain
-from optzero.lab.training.ledger import Trial
+from optzero.lab.training.ledger import Facts, Trial
 from optzero.lab.tuning.direction import wrong_direction
 from optzero.lab.tuning.search import Search
 
@@ -44,9 +44,16 @@ def with_overwritten_rates(search: Search) -> list[Trial]:
     ended = (trial for trial in others if lr and trial.status not in ("unfinished", "failed"))
     moved = [trial for trial in ended if trial.optimizer.get("lr", lr) != lr]
     if own.facts.rate:
-        found = [trial for trial in moved if trial.facts.rate == own.facts.rate]
+        found = [trial for trial in moved if _had_the_same_rates(trial.facts, own.facts)]
     else:  # The steps were taken in other processes, so only the scores can tell.
         found = [trial for trial in moved if trial.contestant == own.contestant]
         found *= own.score is not None and all(trial.score == own.score for trial in found)
     scaled = (search.contestants[t.contestant].variant(t.settings, lr) for t in found)
     return [t for t, config in zip(found, scaled, strict=True) if config != t.optimizer]
+
+
+def _had_the_same_rates(one: Facts, other: Facts) -> bool:
+    """The first steps alone do not tell: a warm-up may begin at a rate of its own."""
+    both = min(len(one.rates), len(other.rates))
+    peaks = (max(facts.rates[:both], default=0) for facts in (one, other))
+    return one.rate == other.rate and len(set(peaks)) == 1

@@ -1,5 +1,6 @@
 """Chooses the folder of a search, and takes up the search that it holds."""
 
+import copy
 import glob
 import re
 import tempfile
@@ -10,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from optzero.core.errors import ConfigError
 from optzero.lab.training.console import say
-from optzero.lab.training.ledger import TRIAL, TUNING, Tuning
+from optzero.lab.training.ledger import ABANDONED, TRIAL, TUNING, Tuning
 from optzero.lab.training.lock import locked
 from optzero.lab.training.record import METRICS, PLAN, Plan, changes
 from optzero.lab.tuning.sources import edited
@@ -23,10 +24,8 @@ def claim(config: DictConfig, tuning: Tuning, held: ExitStack) -> tuple[Path, Tu
     If the name holds the time, the latest unfinished search with the same settings is taken up.
     """
     folder = Path(config.hydra.sweep.dir).resolve()
-    template = OmegaConf.to_container(config.hydra.sweep)["dir"]  # type: ignore[index, call-overload]
-    if "${now:" in str(template) and not (folder / TUNING).exists():
-        pattern = re.sub(r"\d+", "[0-9]*", glob.escape(str(folder / TUNING)))
-        for path in sorted(map(Path, glob.glob(pattern)), reverse=True):
+    if _is_named_by_the_time(config) and not (folder / TUNING).exists():
+        for path in _searches_beside(folder):
             with suppress(ConfigError):  # It is damaged, or still running.
                 earlier = Tuning.load(path.parent)
                 if earlier.done or _differences(earlier, tuning):
@@ -54,17 +53,35 @@ def claim(config: DictConfig, tuning: Tuning, held: ExitStack) -> tuple[Path, Tu
 
 def set_aside(folder: Path) -> Path:
     """Moves a search into a folder within its own, so that another can begin there."""
-    aside = Path(tempfile.mkdtemp(prefix="abandoned-", dir=folder))
+    aside = Path(tempfile.mkdtemp(prefix=ABANDONED, dir=folder))
     for path in [*(trial.parent for trial in folder.glob(f"[0-9]*/{TRIAL}")), folder / TUNING]:
         path.rename(aside / path.name)
     return aside
 
 
+def _is_named_by_the_time(config: DictConfig) -> bool:
+    """Whether the sweep's folder holds `${now:...}`, itself or by way of other keys."""
+    fresh = copy.deepcopy(config)
+    OmegaConf.clear_cache(fresh)
+    _ = fresh.hydra.sweep.dir
+    return "now" in OmegaConf.get_cache(fresh)
+
+
+def _searches_beside(folder: Path) -> list[Path]:
+    """The files of the searches whose folders differ from this only in numbers, latest first.
+
+    The path's part that the working folder shares must match, or `app2` would take `app1`'s runs.
+    """
+    shared = (above for above in folder.parents if Path.cwd().is_relative_to(above))
+    base = next(shared, Path(folder.anchor))
+    pattern = re.sub(r"\d+", "[0-9]*", glob.escape(str(folder.relative_to(base) / TUNING)))
+    return sorted(base.glob(pattern), reverse=True)
+
+
 def _differences(earlier: Tuning, now: Tuning) -> list[str]:
     """A score is a fact whichever way is better, so the direction may change."""
     old, new = ([w for w in each.command if "sweeper.presets" in w] for each in (earlier, now))
-    # A search of format 1 goes on with the default contestants that it began with.
-    free = ("direction", "presets") if earlier.format == 1 and old == new else ("direction",)
+    free = ("direction", "presets") if earlier.keeps_contestants and old == new else ("direction",)
     keys = tuple(f"hydra.sweeper.{key}" for key in free)
     return [text for text in changes(earlier.identity, now.identity) if not text.startswith(keys)]
 

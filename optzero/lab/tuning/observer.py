@@ -26,10 +26,12 @@ def observing(result: dict[str, Any]) -> Iterator[None]:
     assert job is not None
 
     def after_step(optimizer: Optimizer, *_: Any) -> None:
-        steps[id(optimizer)] += 1
+        step = steps[id(optimizer)] = steps[id(optimizer)] + 1
         facts.chain |= isinstance(optimizer, Modular)
-        if steps[id(optimizer)] <= _FIRST_STEPS:
-            facts.rate += max(float(group.get("lr") or 0) for group in optimizer.param_groups)
+        if step <= _FIRST_STEPS:
+            facts.rate += _rate(optimizer)
+        if step.bit_count() == 1:  # Seldom, since a rate may be a tensor on an accelerator.
+            facts.rates.append(_rate(optimizer))
 
     try:
         with suppress(RunEnded), register_optimizer_step_post_hook(after_step):
@@ -37,3 +39,7 @@ def observing(result: dict[str, Any]) -> Iterator[None]:
     finally:
         job.close(sys.exc_info()[1])
         result["facts"] = facts.model_dump() | {"steps": max(steps.values(), default=0)}
+
+
+def _rate(optimizer: Optimizer) -> float:
+    return max(float(group.get("lr") or 0) for group in optimizer.param_groups)

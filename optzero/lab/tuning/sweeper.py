@@ -22,7 +22,7 @@ from optzero.lab.hydra_app.search_space import matching
 from optzero.lab.report import report_tuning
 from optzero.lab.training.console import describe, quietly, say
 from optzero.lab.training.identity import as_json
-from optzero.lab.training.ledger import FORMAT, Tuning, trials_in
+from optzero.lab.training.ledger import Tuning, trials_in
 from optzero.lab.training.record import Plan, changes
 from optzero.lab.training.settings import INCIDENTAL
 from optzero.lab.tuning.contestants import Contestant, gather
@@ -122,7 +122,6 @@ def _plan(config: DictConfig, options: Options, arguments: list[str]) -> Search:
         **({"proxy": options.proxy} if options.proxy else {}),
     }
     tuning = Tuning(
-        format=FORMAT,
         task=str(app.hydra.runtime.choices.get("task") or app.hydra.job.name),
         maximize=options.direction == "maximize",
         seed_key=seed_key,
@@ -182,7 +181,7 @@ def _take_up(config: DictConfig, search: Search, held: ExitStack) -> Path:
     search.trials = trials_in(folder)
     with flag_override(config.hydra, "readonly", False):
         config.hydra.sweep.dir = str(folder)
-    if search.tuning.format == 1:
+    if search.tuning.keeps_contestants:
         host, own = search.own.host, search.own
         own = replace(own, name=search.trials[0].contestant) if search.trials else own
         stored = search.tuning.identity["hydra.sweeper"]["presets"]

@@ -34,6 +34,8 @@ def train(cfg):
         if step < cfg.steps:
             if cfg.fault == "overwrites_lr":
                 optimizer.param_groups[0]["lr"] = 0.01
+            if cfg.fault == "warms_up":
+                optimizer.param_groups[0]["lr"] = 1e-6 if step < 6 else lr
             x.grad = x.detach().clone()
             optimizer.step()
     if cfg.fault == "returns_nan" and lr == 0.04:

@@ -1,5 +1,6 @@
 """The tuner on an app that trains: descent on x²/2, whose every loss has a closed form."""
 
+import csv
 import math
 import re
 import shlex
@@ -125,6 +126,20 @@ def test_an_app_that_overwrites_lr_is_searched_by_lr_scale(tune, trials):
         "+optzero/keep@model.optimizer=sgd",
         "++model.optimizer.lr_scale=16.0",
     ]
+
+
+def test_a_warm_up_at_a_rate_of_its_own_is_not_taken_for_an_overwritten_lr(tune, trials):
+    done = tune(3, "fault=warms_up")
+    losses = [((1 - 1e-6) ** 6 * (1 - lr) ** 14) ** 2 / 2 for lr in (0.01, 0.04, 0.16)]
+    assert [t.score for t in trials()] == pytest.approx(losses)
+    assert override(done) == ["model.optimizer.lr=0.16"]
+
+
+def test_the_sheets_leave_out_a_search_that_was_abandoned(tune):
+    assert tune(3, "fault=always_raises").code == 1
+    assert tune(3).code == 0
+    with Path("out/runs.csv").open() as sheet:
+        assert [row["status"] for row in csv.DictReader(sheet)] == ["finished"] * 3
 
 
 def test_a_chain_with_a_rate_of_its_own_gets_it_in_an_app_that_overwrites_lr(tune, trials):

@@ -39,7 +39,7 @@ def test_the_gain_is_split_into_rate_and_method(verdict, sign):
         "so the gain is 2. Of that, 1.9 (95%) comes from the rate, and 0.1 (5%) from the m" in said
     )
     assert "A run takes 12.5 s, against 10 s." in said
-    assert "one seed" in said and "by 0.1, app's own, lr 0.004 may be as good" in said
+    assert "one seed (seed=0)" in said and "by 0.1, app's own, lr 0.004 may be as good" in said
     assert found.columns()[0].cells == [OWN, f"{OWN}, lr 0.004", "soap, lr 0.004"]
 
 
