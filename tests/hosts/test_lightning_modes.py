@@ -194,9 +194,7 @@ torch.save(weights(model), "ended.pt")
 """
 
 
-def test_spawned_workers_need_no_callback_either(python, monkeypatch):
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def test_spawned_workers_need_no_callback_either(python):
     python("-c", SPAWNED)
     expected = averaged(4, warmup_steps=2)  # Both ranks have the same data.
     assert_same([torch.load("ended.pt"), saved_weights("run.ckpt")], [expected, expected])

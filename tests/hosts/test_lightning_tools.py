@@ -106,9 +106,7 @@ def test_the_cli_takes_a_preset_and_reads_its_own_dump(lit, monkeypatch):
         text = cli.parser.dump(cli.config)
 
 
-def test_a_run_is_recorded_under_ddp_spawn(python, monkeypatch):
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def test_a_run_is_recorded_under_ddp_spawn(python):
     printed = python(
         *("-m", "tests.hosts.apps.lit", "+optzero/keep@model.optimizer=soap", "hydra.run.dir=out"),
         *("+trainer.strategy=ddp_spawn", "+trainer.devices=2"),

@@ -1,8 +1,6 @@
 """Describes a job of a user's Hydra app in a record, so that `optzero report` can rank it."""
 
-import hashlib
 import inspect
-import os
 import re
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,14 +14,12 @@ from optzero.config.load.presets import preset_names
 from optzero.core.errors import ConfigError
 from optzero.lab.hydra_app.grid import override_labels
 from optzero.lab.training.assembly import with_target
-from optzero.lab.training.identity import app_identity, as_json
+from optzero.lab.training.identity import UNSET, app_identity, as_json, variables
 from optzero.lab.training.lock import locked
 from optzero.lab.training.record import Record, changes
 from optzero.optimizer.modular import Modular
 
 _UNSEEN = "unknown"
-# These say where a job runs, and not what it computes.
-_PLACEMENT = re.compile(r"SLURM_.*|.*RANK|.*_VISIBLE_DEVICES|HOSTNAME")
 
 
 def current_job() -> Any:
@@ -63,7 +59,8 @@ def description(
     if group:
         labels["optimizer"] = labels.pop(group, groups[group])
     identity = app_identity(job_folder(job), job.output_subdir, labels, config)
-    identity["config"] |= _variables(identity["config"])
+    read = variables(identity["config"])
+    identity["config"] |= {name: value for name, value in read.items() if value != UNSET}
     return {
         "task": labels.get("task", job.job.name),
         "labels": labels,
@@ -109,17 +106,6 @@ def _groups(job: Any) -> dict[str, str]:
     """The job's choices from optzero's config groups."""
     choices = job.runtime.choices.items()
     return {key: str(name) for key, name in choices if re.match("optzero(/keep)?@", key)}
-
-
-def _variables(config: dict[str, Any]) -> dict[str, str]:
-    """The environment variables that a config reads. Text may be a secret, so it is hashed."""
-    found = {}
-    for name in re.findall(r"\$\{\s*oc\.env:\s*(\w+)", str(config)):
-        if name in os.environ and not _PLACEMENT.fullmatch(name):
-            value = os.environ[name]
-            digest = hashlib.sha256(os.fsencode(value)).hexdigest()[:6]
-            found[f"${name}"] = value if re.fullmatch(r"[\d.e+-]{1,8}", value) else digest
-    return found
 
 
 def _config_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:

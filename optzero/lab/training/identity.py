@@ -1,6 +1,9 @@
 """A run's identity: the settings that runs must share to be seeds of one, or to be continued."""
 
+import hashlib
 import json
+import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,9 @@ import yaml
 from omegaconf import OmegaConf
 
 UNSET = "unset"
+
+# These say where a job runs, and not what it computes.
+_PLACEMENT = re.compile(r"SLURM_.*|.*RANK|.*_VISIBLE_DEVICES|HOSTNAME")
 
 
 def app_identity(
@@ -28,6 +34,20 @@ def app_identity(
         config = {"folder": str(sweep)}
     seed = labels.get("seed", config.get("seed", ""))
     return dict(unmonitored({"seed": str(seed), "optimizer": optimizer, "config": config}))
+
+
+def variables(config: dict[str, Any]) -> dict[str, str]:
+    """The environment variables that a config reads, as `$NAME`, with their `shown_value`."""
+    names = re.findall(r"\$\{\s*oc\.env:\s*(\w+)", str(config))
+    return {f"${name}": shown_value(name) for name in names if not _PLACEMENT.fullmatch(name)}
+
+
+def shown_value(variable: str) -> str:
+    """An environment variable's value. Text may be a secret, so it is hashed."""
+    if (value := os.environ.get(variable)) is None:
+        return UNSET
+    is_number = re.fullmatch(r"[\d.e+-]{1,8}", value)
+    return value if is_number else hashlib.sha256(os.fsencode(value)).hexdigest()[:6]
 
 
 def unmonitored(config: Any) -> Any:

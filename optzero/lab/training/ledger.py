@@ -133,7 +133,8 @@ class Tuning(Stored):
     identity: dict[str, Any] = {}
     """What a command must share with this search to continue it."""
     sources: dict[str, str] = {}
-    """A digest of each of the app's Python files that its runs have imported."""
+    """A digest of each of the app's Python files that its runs have imported, and the value of
+    each `$NAME` that its config reads."""
     proxy: list[str] = []
     budget: tuple[float | None, int | None] = (None, None)
     """In seconds and in trials."""

@@ -1,4 +1,4 @@
-"""Tells whether the app's code has changed, so that old and new scores are not compared."""
+"""Tells whether the app's code or environment has changed, which makes old scores void."""
 
 import ast
 import hashlib
@@ -7,15 +7,21 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
+from optzero.lab.training.identity import shown_value
+
 
 def digests(files: Iterable[str]) -> dict[str, str]:
     """For each file that exists, a digest that its comments and its layout do not change."""
-    return {os.path.relpath(f): _digest(Path(f).read_bytes()) for f in files if os.path.isfile(f)}
+    return {os.path.abspath(f): _digest(Path(f).read_bytes()) for f in files if os.path.isfile(f)}
 
 
 def edited(sources: Mapping[str, str]) -> list[str]:
-    """The files that no longer have their digests."""
-    return [file for file, digest in digests(sources).items() if digest != sources.get(file)]
+    """The files that no longer have their digests, and each `$NAME` that has another value."""
+    files = [file for file, digest in digests(sources).items() if digest != sources.get(file)]
+    names = [
+        name for name, old in sources.items() if name[0] == "$" and shown_value(name[1:]) != old
+    ]
+    return [*map(os.path.relpath, files), *names]
 
 
 @cache

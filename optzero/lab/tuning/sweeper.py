@@ -21,7 +21,7 @@ from optzero.lab.hydra_app.command import CURRENT
 from optzero.lab.hydra_app.search_space import matching
 from optzero.lab.report import report_tuning
 from optzero.lab.training.console import describe, quietly, say
-from optzero.lab.training.identity import as_json
+from optzero.lab.training.identity import as_json, variables
 from optzero.lab.training.ledger import Tuning, trials_in
 from optzero.lab.training.record import Plan, changes
 from optzero.lab.training.settings import INCIDENTAL
@@ -127,7 +127,7 @@ def _plan(config: DictConfig, options: Options, arguments: list[str]) -> Search:
         seed_key=seed_key,
         command=["optzero", "run", *command.arguments] if command else ["python", *sys.argv],
         identity=_identity(app) | {"hydra.sweeper": as_json(settings)},
-        sources=digests(source_files(older_than=math.inf)),
+        sources=digests(source_files(older_than=math.inf)) | variables(_identity(app)),
         proxy=options.proxy,
         budget=(options.budget, options.n_trials),
         foreign_keys=bool(host.foreign_keys),

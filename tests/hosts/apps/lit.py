@@ -5,7 +5,10 @@ import lightning
 from hydra.utils import instantiate
 from torch.utils.data import DataLoader
 
+from tests.hosts.apps.loopback import keep_to_loopback
 from tests.hosts.apps.regression import BASE, CONF, batches, loss_of, network, weights
+
+keep_to_loopback()  # Spawned workers import this module too.
 
 
 class Regressor(lightning.LightningModule):

@@ -8,6 +8,7 @@ import lightning
 import torch
 from hydra.utils import instantiate
 
+from tests.hosts.apps.loopback import keep_to_loopback
 from tests.lab.tuned.app import BASE
 
 
@@ -29,6 +30,7 @@ class Parabola(lightning.LightningModule):
 
 @hydra.main(str(Path(__file__).parents[1] / "tuned"), "app", **BASE)
 def main(cfg):
+    keep_to_loopback()
     model = Parabola(cfg.model.optimizer)
     trainer = lightning.Trainer(
         accelerator="cpu", devices=2, strategy="ddp", max_steps=cfg.steps, barebones=True

@@ -18,6 +18,7 @@ from hydra.core.config_store import ConfigStore
 import optzero
 from optzero.lab import report
 from optzero.lab.training.lock import locked
+from optzero.lab.tuning.sources import digests, edited
 from tests.lab.tuned.app import start, train
 
 pytestmark = pytest.mark.slow
@@ -193,6 +194,29 @@ def test_a_larger_budget_continues_and_other_settings_are_refused(tune, trials):
         assert "Another run is writing" in tune(3).err
     assert "The best is app's own, lr 0.64," in tune(4).out
     assert trials()[:3] == before
+
+
+def test_another_value_of_a_variable_that_the_config_reads_begins_a_new_search(
+    tune, trials, monkeypatch
+):
+    steps = "steps='${oc.decode:${oc.env:STEPS,20}}'"
+    tune(3, steps)
+    before = trials()
+    assert "Going on after 3 run(s)" in tune(3, steps).out
+    monkeypatch.setenv("STEPS", "5")
+    assert "$STEPS has changed, so this is a new search" in tune(3, steps).out
+    assert trials()[0].score > before[0].score
+
+
+def test_an_edit_is_seen_from_another_working_folder(tmp_path, monkeypatch):
+    (tmp_path / "app.py").write_text("loss = 1")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+    before = digests(["app.py"])
+    monkeypatch.chdir("elsewhere")
+    assert edited(before) == []
+    (tmp_path / "app.py").write_text("loss = 2")
+    assert edited(before) == [str(Path("../app.py"))]
 
 
 def test_a_time_is_kept_to_within_a_run_and_goes_to_the_search_first(tune, trials, monkeypatch):

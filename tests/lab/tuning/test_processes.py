@@ -140,8 +140,7 @@ def test_the_ranks_that_lightning_starts_join_their_run(spawn, trials):
     """With `-m` last, where the overrides that Lightning adds for its ranks would not be read."""
     words = ["hydra/sweeper=optzero", "hydra.sweeper.budget=1s", "hydra.sweeper.presets=[sgd]"]
     words += ["hydra.sweep.dir=out", "steps=4", "-m"]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    done = spawn("-m", "tests.lab.tuning.ddp_app", *words, GLOO_SOCKET_IFNAME=loopback)
+    done = spawn("-m", "tests.lab.tuning.ddp_app", *words)
     assert done.code == 0, done.err
     assert [trial.score for trial in trials()] == pytest.approx([0.99**8 / 2])
     assert sorted(Path("log").read_text().splitlines()) == ["0 0.01", "1 0.01"]
