@@ -106,6 +106,7 @@ HEAD = {"append": [{"Split": {"match": {"role": "head"}, "then": {"StepSize": 2}
         (ADAMW, "soap", [], {"lr_like": FURTHER | HEAD, "nodes": {"SOAP": {"beta1": 0.9}}}),
         (ADAMW, "muon", [], {"lr_like": FURTHER, "momentum": 0.9}),
         (SGD, "muon", [], {"lr_like": "sgd", "momentum": 0.9}),
+        (SGD, "soap_muon", [], {"lr_like": "sgd", "nodes": {"head": None}}),
         (ADAMW, "muon", ["++opt.momentum=0.97"], {"lr_like": FURTHER, "momentum": 0.97}),
         (ADAMW, "muon", ["++opt.nodes.NAG.momentum=0.97"], {"lr_like": FURTHER, "momentum": 0.97}),
         (
@@ -464,6 +465,7 @@ def test_a_group_keeps_its_share_of_the_hosts_rate(host, preset, rates, expected
         (ADAMW, "soap", r"SOAP sized like \[Adam.* lr=0.0002,.*AdamW\(lr=0.0002\).* for AdamW"),
         (SGD | {"momentum": 0.9}, "muon", "for SGD.*keeps its own momentum"),
         (ADAMW, "adamw", "torch.optim.AdamW.*the same method"),
+        (ADAMW, "schedule_free_adamw", r"call optimizer\.eval\(\) before you validate"),
         (PRODIGY, "soap", r"lr=0.003,.*Prodigy\(lr=1.0\).*the preset's own"),
         ({"_target_": "my.Own", "lr": 0.01}, "soap", "my.Own.*takes it for AdamW"),
     ],

@@ -19,17 +19,16 @@ _LONGEST_MOMENTUM = 0.9
 
 def factor(name: str, reference: dict[str, Any]) -> float:
     """How many times as far as the optimizer `reference` the preset steps."""
-    is_adaptive = any_has(resolve(Document(reference)).blueprint.chain, Trait.IGNORES_SCALE)
-    return _OWN_FACTORS.get(name, _FACTOR) if is_adaptive and _whitens(name) else 1.0
+    return _OWN_FACTORS.get(name, _FACTOR) if _is_adaptive(reference) and _whitens(name) else 1.0
 
 
-def for_head(name: str) -> dict[str, Any]:
+def for_head(name: str, reference: dict[str, Any]) -> dict[str, Any]:
     """What the reference gains if the preset is SOAP or a relative, which rotates the head too.
 
     A few directions hold most of a head's gradient, and SOAP spreads the step over all of them.
     """
     twice = {"Split": {"match": {"role": "head"}, "then": [{"StepSize": 2.0}]}}
-    return {"append": [twice]} if "soap" in name else {}
+    return {"append": [twice]} if "soap" in name and _is_adaptive(reference) else {}
 
 
 def settings(name: str, given: set[str]) -> dict[str, Any]:
@@ -42,6 +41,10 @@ def settings(name: str, given: set[str]) -> dict[str, Any]:
             if getattr(node, str(field)) > _LONGEST_MOMENTUM:
                 nodes[label(node)] = {field: _LONGEST_MOMENTUM}
     return nodes
+
+
+def _is_adaptive(reference: dict[str, Any]) -> bool:
+    return any_has(resolve(Document(reference)).blueprint.chain, Trait.IGNORES_SCALE)
 
 
 def _whitens(name: str) -> bool:

@@ -16,7 +16,7 @@ from optzero.config.load.presets import preset, preset_names
 from optzero.config.resolve.options import IGNORED, STRUCTURE, Options
 from optzero.config.resolve.resolver import resolve
 from optzero.core.errors import shown
-from optzero.core.node import WORDS, Trait, any_has, label, walk
+from optzero.core.node import WORDS, Chain, Trait, any_has, label, walk
 from optzero.hosts.keep import fitted
 from optzero.hosts.keep.replaced import Replaced
 
@@ -27,6 +27,10 @@ _CHAIN = ("preset", "chain", "nodes")
 _OURS = {*Options.model_fields, *STRUCTURE, *IGNORED} - {"lr", *WORDS}
 _ADAMS = ("adam", "adamw")
 _WRAPPED = ("optimizer_class", "base_optimizer", "optimizer")
+_CALL_EVAL = (
+    "Outside Lightning and the Trainer, call optimizer.eval() before you validate or save, and "
+    "train() after: it trains on other weights than the best."
+)
 _USUAL_LR = 1e-3
 _LEAST_LR = 0.01
 """A preset that finds its own step size stalls at an `lr` below this: it was meant for the app."""
@@ -48,7 +52,9 @@ def translated(document: Document) -> Document:
         raise document.error((*document.root, "replaces"), expected)
     _refuse_wrapper(document, had.get("target"))
     if config["preset"] in preset_names():  # Otherwise the resolver lists the presets.
-        config = _translate(config, had)
+        config = _translate({k: v for k, v in config.items() if k != "host"}, had)
+        if "host" in config and any_has(_chain_of(config), Trait.MODES):
+            config["host"] = config["host"] | {"note": f"{config['host']['note']} {_CALL_EVAL}"}
     return replace(document, data=config)
 
 
@@ -100,7 +106,7 @@ def _same_method(config: Config, host: Replaced) -> Config:
     else:
         made = {word: host.settings[word] for word in ("lr", *WORDS) if word in host.settings}
         made["nodes"], used = {}, {"lr", *WORDS}
-        for _, node in walk(resolve(preset(name)).blueprint.chain):
+        for _, node in walk(_chain_of(config)):
             for key in host.written.keys() & type(node).model_fields.keys() - used:
                 made["nodes"].setdefault(label(node), {})[key] = host.written[key]
                 used.add(key)
@@ -146,7 +152,7 @@ def _at_hosts_rate(config: Config, host: Replaced) -> Config:
     if (times := fitted.factor(name, whole)) != 1:
         reference = whole = whole | {"lr_scale": times}
         meaning += f", times {times:g}"
-    if head := fitted.for_head(name):
+    if head := fitted.for_head(name, whole):
         reference, meaning = whole | head, f"{meaning}, and the head twice that"
     if "lr_like" in config:
         meaning = "lr is a rate for the optimizer that lr_like names"
@@ -169,7 +175,7 @@ def _at_own_rate(config: Config, host: Replaced) -> Config:
         lr, meaning = preset(config["preset"]).data["lr"], "lr is the preset's own"
     record: Config = {"lr": usual if _is_rate(usual) else 1.0}
     meaning += ", and a scheduler gives only its shape"
-    chain = resolve(preset(config["preset"])).blueprint.chain
+    chain = _chain_of(config)
     # DoG's steps grow from almost nothing by themselves, and under a warm-up they never get going.
     if host.lr_is_a_unit or config["preset"] == "dog":
         record["warm_up"] = False
@@ -180,6 +186,11 @@ def _at_own_rate(config: Config, host: Replaced) -> Config:
             history = {"history_size": host.settings["history_size"]}
             config = _merged({"nodes": {"LBFGS": history}}, config)
     return config | {"lr": lr} | _record(host, meaning, **record)
+
+
+def _chain_of(config: Config) -> Chain:
+    """The chain of its preset, as shipped."""
+    return resolve(preset(config["preset"])).blueprint.chain
 
 
 def _record(host: Replaced, meaning: str, **fields: Any) -> Config:
