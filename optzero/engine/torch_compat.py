@@ -115,17 +115,19 @@ def trace(function: Callable[..., Any], samples: Sequence[Tensor]) -> fx.GraphMo
 
 @contextmanager
 def _faster_loops(halves: bool) -> Iterator[None]:
-    """Mends three slow spots of Inductor's CPU loops. Without that, the results are the same.
+    """Mends four slow spots of Inductor's CPU loops. Without that, the results are the same.
 
     It makes a vector of consecutive indices one entry at a time, and reads a float's bits likewise.
     And if a loop has `halves` (16-bit values), it takes half a register of them, which is stored
-    under a mask for which the next load has to wait.
+    under a mask for which the next load has to wait. Under AVX2 it loads integers by way of the
+    stack, with the same wait.
     """
     from torch._inductor.codegen import cpp
     from torch._inductor.virtualized import V
 
     kernel, formulas = (getattr(cpp, name, object) for name in ("CppVecKernel", "CppVecOverrides"))
     own_arange: Any = getattr(kernel, "arange", None)
+    own_load: Any = getattr(kernel, "_get_vec_load_line", None)
 
     def arange(self: Any, first: Any, stride: Any) -> Any:
         return V.ops.add(own_arange(self, V.ops.constant(0, first.dtype), stride), first)
@@ -136,7 +138,20 @@ def _faster_loops(halves: bool) -> Iterator[None]:
     def get_loop_body_lowp_fp(_body: Any) -> tuple[torch.dtype, bool]:
         return torch.bfloat16, True  # True: it computes in float32.
 
-    changes: list[tuple[Any, Any]] = [(kernel, arange), (formulas, staticmethod(to_dtype_bitcast))]
+    def _get_vec_load_line(self: Any, var: str, index: Any, dtype: Any, mask: Any = None) -> Any:
+        whole = mask is None and not self.tail_size and str(self.vec_isa).startswith("avx2")
+        if whole and dtype in (torch.int8, torch.int32):
+            vector, start = self._get_vec_type(dtype), f"{var} + {cpp.cexpr_index(index)}"
+            bits = self.tiling_factor * dtype.itemsize * 8
+            if bits % 256 == 0:
+                return f"{vector}::loadu({start})"
+            if bits in (64, 128):
+                part = f"_mm_loadu_si{bits}(reinterpret_cast<const __m128i*>({start}))"
+                return f"{vector}(_mm256_castsi128_si256({part}))"
+        return own_load(self, var, index, dtype, mask)
+
+    changes: list[tuple[Any, Any]] = [(kernel, arange), (kernel, _get_vec_load_line)]
+    changes.append((formulas, staticmethod(to_dtype_bitcast)))
     with ExitStack() as undo:
         for owner, new in changes + [(cpp, get_loop_body_lowp_fp)] * halves:
             if old := vars(owner).get(new.__name__):
