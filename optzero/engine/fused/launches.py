@@ -171,7 +171,11 @@ class Launch:
             totals = [bucket.per_entry(total) if total.ndim == 2 else total for total in totals]
         kernel = self._kernel(totals, pause) if self._compiles else None
         tiles, results = block.tiles(kernel is not None), []
-        for tile in tiles:
+        # Small results, made among each tile's temporaries, would keep malloc from reusing those.
+        rows: Sequence[Tensor] = ()
+        if isinstance(pause, Measure) and len(tiles) > 1 and block.device.type == "cpu":
+            rows = torch.empty(len(tiles), pause.count, dtype=block.dtype, device="cpu").unbind()
+        for index, tile in enumerate(tiles):
             slots, own = (
                 (tile.slots, streams) if self._plain and len(tiles) == 1 else self._on(tile)
             )
@@ -181,6 +185,8 @@ class Launch:
                 state = tile.tensors if slots is tile.slots else flattened(slots)
                 numbers = self.coefficients.arguments(kernel)
                 results.append(kernel.run([numbers, *state, *own.values(), *totals]))
+            if rows:
+                results[index] = rows[index].copy_(results[index])
         if pause is None:
             if tiles and block.copied:
                 block.store(streams["param"] if block.weights else None, self.scalars)
