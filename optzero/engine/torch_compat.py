@@ -128,6 +128,7 @@ def _faster_loops(halves: bool) -> Iterator[None]:
     kernel, formulas = (getattr(cpp, name, object) for name in ("CppVecKernel", "CppVecOverrides"))
     own_arange: Any = getattr(kernel, "arange", None)
     own_load: Any = getattr(kernel, "_get_vec_load_line", None)
+    as_cpp: Any = getattr(cpp, "cexpr_index", None)
 
     def arange(self: Any, first: Any, stride: Any) -> Any:
         return V.ops.add(own_arange(self, V.ops.constant(0, first.dtype), stride), first)
@@ -140,8 +141,8 @@ def _faster_loops(halves: bool) -> Iterator[None]:
 
     def _get_vec_load_line(self: Any, var: str, index: Any, dtype: Any, mask: Any = None) -> Any:
         whole = mask is None and not self.tail_size and str(self.vec_isa).startswith("avx2")
-        if whole and dtype in (torch.int8, torch.int32):
-            vector, start = self._get_vec_type(dtype), f"{var} + {cpp.cexpr_index(index)}"
+        if whole and as_cpp and dtype in (torch.int8, torch.int32):
+            vector, start = self._get_vec_type(dtype), f"{var} + {as_cpp(index)}"
             bits = self.tiling_factor * dtype.itemsize * 8
             if bits % 256 == 0:
                 return f"{vector}::loadu({start})"

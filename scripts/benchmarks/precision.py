@@ -11,7 +11,6 @@ import torch
 
 import optzero
 from optzero.lab.tasks.text import Text
-from scripts.benchmarks.race import training
 
 SETTINGS = {"lr": 2.5e-3, "betas": (0.9, 0.999), "weight_decay": 0.01}
 CONTESTANTS: dict[str, tuple[torch.dtype, dict[str, Any] | None]] = {
@@ -24,6 +23,18 @@ CONTESTANTS: dict[str, tuple[torch.dtype, dict[str, Any] | None]] = {
     "and int8 state": (torch.bfloat16, {"state_dtype": "int8"}),
     "torch's AdamW in bfloat16": (torch.bfloat16, None),
 }
+
+
+def train(task: Text, optimizer: torch.optim.Optimizer, steps: int) -> None:
+    """`lr` warms up over a twentieth of the run, and falls to zero over its second half."""
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda done: min(20 * (done + 1) / steps, 1, 2 - 2 * done / steps)
+    )
+    for step in range(steps):
+        optimizer.zero_grad()
+        task(*task.batch(step)).backward()
+        optimizer.step()
+        schedule.step()
 
 
 def main() -> None:
@@ -43,7 +54,7 @@ def main() -> None:
                 if options is None
                 else optzero.build(task, preset="adamw", seed=seed, **SETTINGS, **options)
             )
-            list(training(task, optimizer, args.steps))
+            train(task, optimizer, args.steps)
             state = sum(t.nbytes for own in optimizer.state.values() for t in own.values())
             with torch.no_grad():
                 losses.append(task.float().evaluate()["loss"])
