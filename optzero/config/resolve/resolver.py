@@ -106,6 +106,11 @@ def resolve(*documents: Document) -> Resolved:
     return Resolved(blueprint, export.keywords(values, chain, blueprint), warnings, written)
 
 
+def preset_chain(name: str) -> Chain:
+    """The chain of a preset, as it is shipped."""
+    return resolve(preset(name)).blueprint.chain
+
+
 def _merged(layers: Sequence[Given], key: str) -> Given | None:
     """A key's value, with its mappings merged over all the documents that have it."""
 

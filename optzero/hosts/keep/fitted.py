@@ -8,9 +8,8 @@ rate that was tuned under a momentum of 0.9 overshoots under a longer one.
 from typing import Any
 
 from optzero.config.document import Document
-from optzero.config.load.presets import preset
-from optzero.config.resolve.resolver import resolve
-from optzero.core.node import Chain, Trait, any_has, label, walk
+from optzero.config.resolve.resolver import preset_chain, resolve
+from optzero.core.node import Trait, any_has, label, walk
 
 _FACTOR = 1.5
 _OWN_FACTORS = {"soap_muon": 2.0}
@@ -35,7 +34,7 @@ def settings(name: str, given: set[str]) -> dict[str, Any]:
     """What changes in the preset's `nodes`, unless the top-level keys `given` say otherwise."""
     # Its head has short steps at the preset's own rate. The app's rate suits the head as it is.
     nodes: dict[str, Any] = {"head": None} if name == "soap_muon" else {}
-    for _, node in walk(_chain(name)) if _whitens(name) else ():
+    for _, node in walk(preset_chain(name)) if _whitens(name) else ():
         for word in {"momentum", "betas"}.intersection(node.words) - given:
             field = node.words[word] if word == "momentum" else node.words[word][0]
             if getattr(node, str(field)) > _LONGEST_MOMENTUM:
@@ -48,8 +47,4 @@ def _is_adaptive(reference: dict[str, Any]) -> bool:
 
 
 def _whitens(name: str) -> bool:
-    return any_has(_chain(name), Trait.MATRICES)
-
-
-def _chain(name: str) -> Chain:
-    return resolve(preset(name)).blueprint.chain
+    return any_has(preset_chain(name), Trait.MATRICES)

@@ -9,7 +9,7 @@ from typing import Any
 from optzero.config import torch_optim
 from optzero.config.document import Document
 from optzero.config.load.presets import preset, preset_names
-from optzero.config.resolve.resolver import resolve
+from optzero.config.resolve.resolver import preset_chain, resolve
 from optzero.config.resolve.routes import needs_lr
 from optzero.core.errors import ConfigError
 from optzero.core.kinds import Pointwise
@@ -124,7 +124,7 @@ class Replaced:
             return "that chain", self._chain_config
         like = self._resembles or "adamw"
         if like in _POINTWISE:
-            taken = {w for node in resolve(preset(like)).blueprint.chain for w in node.words}
+            taken = {w for node in preset_chain(like) for w in node.words}
             words = {w: self.settings[w] for w in WORDS[1:] if w in taken & self.settings.keys()}
             return like, {"preset": like, **words} if words else like
         name = _IN_TORCH[like]

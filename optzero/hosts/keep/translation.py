@@ -14,9 +14,9 @@ from optzero.config import torch_optim
 from optzero.config.document import Document
 from optzero.config.load.presets import preset, preset_names
 from optzero.config.resolve.options import IGNORED, STRUCTURE, Options
-from optzero.config.resolve.resolver import resolve
+from optzero.config.resolve.resolver import preset_chain
 from optzero.core.errors import shown
-from optzero.core.node import WORDS, Chain, Trait, any_has, label, walk
+from optzero.core.node import WORDS, Trait, any_has, label, walk
 from optzero.hosts.keep import fitted
 from optzero.hosts.keep.replaced import Replaced
 
@@ -53,7 +53,7 @@ def translated(document: Document) -> Document:
     _refuse_wrapper(document, had.get("target"))
     if config["preset"] in preset_names():  # Otherwise the resolver lists the presets.
         config = _translate({k: v for k, v in config.items() if k != "host"}, had)
-        if "host" in config and any_has(_chain_of(config), Trait.MODES):
+        if "host" in config and any_has(preset_chain(config["preset"]), Trait.MODES):
             config["host"] = config["host"] | {"note": f"{config['host']['note']} {_CALL_EVAL}"}
     return replace(document, data=config)
 
@@ -106,7 +106,7 @@ def _same_method(config: Config, host: Replaced) -> Config:
     else:
         made = {word: host.settings[word] for word in ("lr", *WORDS) if word in host.settings}
         made["nodes"], used = {}, {"lr", *WORDS}
-        for _, node in walk(_chain_of(config)):
+        for _, node in walk(preset_chain(config["preset"])):
             for key in host.written.keys() & type(node).model_fields.keys() - used:
                 made["nodes"].setdefault(label(node), {})[key] = host.written[key]
                 used.add(key)
@@ -175,7 +175,7 @@ def _at_own_rate(config: Config, host: Replaced) -> Config:
         lr, meaning = preset(config["preset"]).data["lr"], "lr is the preset's own"
     record: Config = {"lr": usual if _is_rate(usual) else 1.0}
     meaning += ", and a scheduler gives only its shape"
-    chain = _chain_of(config)
+    chain = preset_chain(config["preset"])
     # DoG's steps grow from almost nothing by themselves, and under a warm-up they never get going.
     if host.lr_is_a_unit or config["preset"] == "dog":
         record["warm_up"] = False
@@ -186,11 +186,6 @@ def _at_own_rate(config: Config, host: Replaced) -> Config:
             history = {"history_size": host.settings["history_size"]}
             config = _merged({"nodes": {"LBFGS": history}}, config)
     return config | {"lr": lr} | _record(host, meaning, **record)
-
-
-def _chain_of(config: Config) -> Chain:
-    """The chain of its preset, as shipped."""
-    return resolve(preset(config["preset"])).blueprint.chain
 
 
 def _record(host: Replaced, meaning: str, **fields: Any) -> Config:
