@@ -129,10 +129,11 @@ class _Reader(yaml.BaseLoader):
         """Counts values as they come, so that a runaway file is refused before its end."""
         event = self.peek_event()  # type: ignore[no-untyped-call]
         self._count(event, (), self._depth, values=index is not None)  # Keys do not count.
+        anchor = event.anchor
         if not isinstance(event, yaml.AliasEvent):
-            self.anchors.pop(event.anchor, None)  # YAML lets an anchor be defined again.
-        elif getattr(self.anchors.get(event.anchor), "end_mark", None) is None:
-            message = f"*{event.anchor} needs an anchor &{event.anchor} that ends before it."
+            self.anchors.pop(anchor, None)  # YAML lets an anchor be defined again.
+        elif getattr(self.anchors.get(anchor), "end_mark", None) is None:
+            message = f"*{anchor} needs an anchor &{anchor} that ends before it."
             raise self._error(event, f"{message} Put a glob in quotes.")
         self._depth += 1
         node = super().compose_node(parent, index)
