@@ -37,7 +37,7 @@ from optzero.engine.state.params import Param
 from optzero.engine.state.rounding import LOW_PRECISION, ROUNDING, Rounding, subtract
 from optzero.engine.state.store import Saved, Store
 
-COMPILE_FROM = 2**22
+COMPILE_FROM = 2**20
 """`compile: auto` compiles from this many elements on: below, it would seldom repay its time."""
 
 PRESENT = "present"

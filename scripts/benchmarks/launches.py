@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 import optzero
 from optzero.core.selector import ParamInfo
-from optzero.engine.fused.gpu.source import SPAN
+from optzero.engine.fused.codegen.layout import SPAN
 from scripts.benchmarks.models import MODELS, module
 from scripts.benchmarks.pretended_gpu import Launched, pretended
 

@@ -48,7 +48,7 @@ def pretended(compiles: bool = True) -> Iterator[list[Launched]]:
 
     def noted(kernel: Any, programs: int, table: np.ndarray, device: torch.device) -> None:
         launch(kernel, programs, table, device)
-        launches.append(Launched(kernel, programs, table, asm.pop(id(kernel), None)))
+        launches.append(Launched(kernel, programs, table.copy(), asm.pop(id(kernel), None)))
 
     def run(kernel: Any, table: Tensor, count: int, grid: Any, **options: Any) -> None:
         if compiles:  # Told to warm up, Triton does all but the launch.

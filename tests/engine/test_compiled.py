@@ -3,6 +3,7 @@
 import copy
 import io
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -11,18 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import optzero
 from optzero.core.kinds import Pointwise
 from optzero.engine.fused import blocks, kernels
+from optzero.engine.fused.codegen import formulas
 from optzero.testing import check_config
-from optzero.testing.problem import Run
 
 pytestmark = pytest.mark.slow
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 SHAPES = [(200, 700), (33, 7), (5,), (), (0, 2), (150, 130)]
-POINTWISE = [
-    node
-    for name, node in optzero.registry.items()
-    if issubclass(node, Pointwise) and name == node.__name__
-]
 
 
 def make(device, dtype=torch.float32, **config):
@@ -41,23 +37,6 @@ def advance(params, optimizer, steps, idle=()):
     return torch.cat([param.detach().flatten().double() for param in params])
 
 
-@pytest.fixture
-def traced_only(monkeypatch):
-    """Runs the traced graph as it is, which tests all but Inductor in a hundredth of the time."""
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
-    monkeypatch.setattr(kernels, "compiled", {})
-
-
-@pytest.mark.parametrize("node", POINTWISE, ids=lambda node: node.__name__)
-def test_every_pointwise_node_traces(node, traced_only):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", optzero.ChainWarning)
-        compiled = Run.of(optzero.Spec.load(node.example, compile=True)).advance(4)
-    assert kernels.compiled
-    eager = Run.of(optzero.Spec.load(node.example, compile=False)).advance(4)
-    torch.testing.assert_close(compiled.point, eager.point, rtol=1e-9, atol=1e-9)
-
-
 CHAINS = {
     "adamw": {"preset": "adamw"},
     "measures": {
@@ -74,8 +53,6 @@ CHAINS = {
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CHAINS)
 def test_kernels_agree_with_eager_and_resume_exactly(name, device):
-    if (name, device) == ("sorting", "cuda"):
-        pytest.skip("a GPU has no kernel that sorts")
     with warnings.catch_warnings():
         warnings.simplefilter("error", optzero.ChainWarning)
         params, optimizer = make(device, **CHAINS[name], compile=True)
@@ -104,7 +81,8 @@ def test_compiled_bfloat16_keeps_small_updates(device):
     assert param.float().mean().item() == pytest.approx((1 - 1e-4) ** 1000, abs=2**-9)
 
 
-def test_schedules_counts_and_absent_gradients_never_recompile(traced_only):
+def test_schedules_counts_and_absent_gradients_never_recompile(monkeypatch):
+    monkeypatch.setattr(kernels, "compiled", {})
     params, optimizer = make("cpu", preset="adamw", compile=True)
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=12)
     for step in range(10):
@@ -119,63 +97,41 @@ def test_promises_hold_when_compiled(name):
     check_config(CHAINS[name] | {"compile": True})
 
 
-def test_without_a_compiler_it_warns_once_and_runs_eagerly(monkeypatch):
-    monkeypatch.setattr(kernels, "compiled", {})
-    monkeypatch.setattr(kernels, "_broken_devices", set())
-    settings = {"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}
-    with torch._inductor.config.patch(settings), pytest.warns(optzero.CompileWarning) as caught:
-        result = advance(*make("cpu", **CHAINS["measures"], compile=True), range(2))
-    assert [w.category for w in caught].count(optzero.CompileWarning) == 1
-    assert torch.equal(result, advance(*make("cpu", **CHAINS["measures"], compile=False), range(2)))
+def without_a_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
 
 
-def without_a_private_name(monkeypatch):
-    monkeypatch.delattr("torch._guards.TracingContext")
+def with_a_compiler_that_fails(monkeypatch):
+    monkeypatch.setenv("CXX", "c++ --no-such-option")
 
 
 def without_a_tracer(monkeypatch):
     monkeypatch.delattr("torch.fx.experimental.proxy_tensor.make_fx")
 
 
-def with_a_kernel_that_writes_and_fails(monkeypatch):
-    def kernel(*tensors):
-        for tensor in tensors:
-            tensor.fill_(torch.nan)
-        raise NameError("s0")
-
-    monkeypatch.setattr("torch._inductor.compile", lambda *_: kernel)
-
-
-def with_a_kernel_that_is_slightly_wrong(monkeypatch):
-    def compiled(graph, *_):
-        return lambda numbers, first, *rest: graph(numbers, first.mul_(1.01), *rest)
-
-    monkeypatch.setattr("torch._inductor.compile", compiled)
+def with_a_wrong_formula(monkeypatch):
+    monkeypatch.setitem(formulas.FORMULAS, "mul", "{self} * {other} * 1.01")
 
 
 @pytest.mark.parametrize(
     "damage",
-    [
-        without_a_private_name,
-        without_a_tracer,
-        with_a_kernel_that_writes_and_fails,
-        with_a_kernel_that_is_slightly_wrong,
-    ],
+    [without_a_compiler, with_a_compiler_that_fails, without_a_tracer, with_a_wrong_formula],
 )
-def test_any_failure_of_torch_falls_back_with_the_state_untouched(damage, monkeypatch):
+def test_any_failure_falls_back_after_one_warning_with_the_state_untouched(damage, monkeypatch):
     monkeypatch.setattr(kernels, "compiled", {})
     monkeypatch.setattr(kernels, "_broken_devices", set())
     damage(monkeypatch)
     with pytest.warns(optzero.CompileWarning, match="runs eagerly") as caught:
-        result = advance(*make("cpu", **CHAINS["measures"], compile=True), range(2))
+        result = advance(*make("cpu", preset="lamb", compile=True), range(2))
     assert [w.category for w in caught].count(optzero.CompileWarning) == 1
-    assert torch.equal(result, advance(*make("cpu", **CHAINS["measures"], compile=False), range(2)))
+    eager = advance(*make("cpu", preset="lamb", compile=False), range(2))
+    torch.testing.assert_close(result, eager, rtol=0, atol=1e-6)  # Its sums are in another order.
 
 
 def test_a_large_model_compiles_by_default_and_equals_torch(monkeypatch):
     monkeypatch.setattr(kernels, "compiled", {})
-    ours, theirs = (torch.ones(2048, 2048, requires_grad=True) for _ in range(2))
-    ours.grad = theirs.grad = torch.randn(2048, 2048)
+    ours, theirs = (torch.ones(1024, 1024, requires_grad=True) for _ in range(2))
+    ours.grad = theirs.grad = torch.randn(1024, 1024)
     optzero.build([ours], preset="adamw").step()
     torch.optim.AdamW([theirs]).step()
     assert kernels.compiled and all(kernels.compiled.values())
@@ -195,7 +151,7 @@ def test_a_kernel_drops_the_rounding_error_of_an_overwritten_weight(device):
     assert torch.equal(param, (-1e-3 * param.grad.float()).bfloat16())
 
 
-def test_a_node_that_cannot_be_traced_is_named_and_still_right(traced_only):
+def test_a_node_that_cannot_be_traced_is_named_and_still_right():
     class Branches(Pointwise):
         factor: float = 2.0
 
@@ -209,7 +165,7 @@ def test_a_node_that_cannot_be_traced_is_named_and_still_right(traced_only):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_pointwise_step_reads_no_value(device, compiled, traced_only):
+def test_a_pointwise_step_reads_no_value(device, compiled):
     class Reads(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             assert func is not torch.ops.aten._local_scalar_dense.default
@@ -241,3 +197,46 @@ def test_tiles_and_buckets_change_nothing(tensorwise, monkeypatch):
         torch.testing.assert_close(
             advance(*make("cpu", torch.float64, **config), range(3)), expected
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_kernel_converts_16_bit_floats_as_torch_does(dtype):
+    class Converts(Pointwise):
+        slots = {"wide": optzero.authoring.zeros, "narrow": optzero.authoring.zeros}
+
+        def apply(self, update, state):
+            state.wide, state.narrow = state.param, update.to(dtype)
+            return update
+
+    # Every value of the dtype; and each midpoint between two, with the floats on either side of it.
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    middles = (values.double() + values.double().roll(1)).div(2).float()
+    edges = torch.tensor([65519.99, 65520, 1e5, 3.4e38, 2.0**-25, 1e-40])
+    sides = [middles.nextafter(middles * side) for side in (0, 1, 2)]
+    wide = torch.cat([*sides, values.float(), edges, -edges])
+    params = [values.clone().requires_grad_(), torch.zeros_like(wide, requires_grad=True)]
+    params[0].grad, params[1].grad = torch.zeros_like(values), wide
+    optimizer = optzero.build(params, chain=[Converts()], lr=0.1, compile=True)
+    optimizer.step()
+    same = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
+    same(optimizer.state[params[0]]["0.Converts.wide"], values.float())
+    same(optimizer.state[params[1]]["0.Converts.narrow"], wide.to(dtype).float())
+
+
+@pytest.mark.parametrize("name", ["measures", "tensorwise"])
+def test_the_number_of_threads_changes_no_bit(name):
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(advance(*make("cpu", **CHAINS[name], compile=True), range(2)))
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(*results)
+
+
+def test_a_long_sum_keeps_its_digits():
+    param = torch.zeros(2**24, requires_grad=True)
+    param.grad = torch.full_like(param, 0.1)
+    optzero.build([param], chain=[{"Normalize": {"tensorwise": True}}], lr=1).step()
+    assert param[-1].item() == pytest.approx(-(2**-12), rel=5e-7)

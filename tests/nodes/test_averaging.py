@@ -11,7 +11,7 @@ def windows(size):
     return [G[max(0, end - size) : end] for end in range(1, len(G) + 1)]
 
 
-@pytest.mark.parametrize("size", [1, 4, 5])
+@pytest.mark.parametrize("size", range(1, 10))
 def test_mean_and_median(size):
     close(outputs(n.Averaging(size)), [np.mean(window, 0) for window in windows(size)])
     close(outputs(n.MedianAveraging(size)), [np.median(window, 0) for window in windows(size)])
@@ -41,3 +41,14 @@ def test_each_parameter_has_its_own_window():
     early.grad, late.grad = torch.tensor([4.0]), torch.tensor([8.0])
     optimizer.step()
     assert (early.item(), late.item()) == (-2 - 3, -8)
+
+
+@pytest.mark.parametrize("size", [11, 16, 20, 33])
+def test_the_median_of_a_long_window(size):
+    grads = torch.randn(size + 1, 5000, generator=torch.Generator().manual_seed(0)).double()
+    param = torch.zeros(5000, dtype=torch.float64, requires_grad=True)
+    optimizer = optzero.Modular([param], n.MedianAveraging(size), lr=1)
+    for param.grad in grads:
+        param.data.zero_()
+        optimizer.step()
+    np.testing.assert_allclose(-param.detach(), np.median(grads[1:], 0))

@@ -112,7 +112,6 @@ class ByHand(torch.optim.SGD):
 def test_fields_follow_and_a_group_without_decay_gets_none(compile, monkeypatch):
     from optzero.engine.fused import kernels
 
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph) if compile else None
     monkeypatch.setattr(kernels, "compiled", {})
     close(path(built(source=RECIPE, compile=compile)), path(ByHand))
     assert len(kernels.compiled) == compile

@@ -35,7 +35,6 @@ class Sizes(NamedTuple):
 CPU = Sizes(small=2**14, bucket=2**17, tile=2**17)
 ACCELERATOR = Sizes(small=2**21, bucket=2**23, tile=2**23)
 
-_KERNEL_TILE = 2**30  # A kernel may index with 32 bits.
 _SHORTEST_RUN = 4
 
 Slots = Sequence[Mapping[str, Any]]
@@ -72,8 +71,6 @@ class Tile(NamedTuple):
     entries: slice
     size: int
     slots: Slots
-    tensors: list[Tensor]
-    """Those of the slots, as a kernel takes them."""
     noise_start: Tensor | None
 
 
@@ -98,13 +95,12 @@ class Block:
         self.coded = any(name.endswith(codes.SCALE) for own in state.slots for name in own)
         self.copied = False
         """Whether it runs on copies, which should be used before the next block's are made."""
-        self._tiles: dict[bool, list[Tile]] = {}
 
     def gather(self, name: str, tensors: Tensors) -> Tensor:
         """The block's part of one input, such as the gradients, as a flat tensor."""
         tensor = tensors[self.members[0]]
         assert tensor is not None
-        if tensor.device != self.device:  # A kernel does not check this, and would crash.
+        if tensor.device != self.device:
             raise RuntimeError(
                 f"{self.params[0].name} is on {self.device}, and its {name} on {tensor.device}. "
                 "After moving a parameter, set its grad to None and run backward again."
@@ -140,20 +136,17 @@ class Block:
         """Where the noise of stochastic rounding starts for a tile, if it needs any."""
         return tile.noise_start
 
-    def tiles(self, compiled: bool) -> list[Tile]:
-        if compiled not in self._tiles:
-            self._tiles[compiled] = list(map(self._tile, self._pieces(compiled)))
-        return self._tiles[compiled]
+    @cached_property
+    def tiles(self) -> list[Tile]:
+        return list(map(self._tile, self._pieces()))
 
     @cached_property
     def whole_lengths(self) -> Tensor:
         return uploaded(torch.tensor(self.whole_sizes, device="cpu"), self.device)
 
-    def _pieces(self, compiled: bool) -> list[slice]:
+    def _pieces(self) -> list[slice]:
         size = sizes_for(self.device).tile
-        if compiled and not self.coded:  # A kernel that encodes has temporaries too.
-            size = _KERNEL_TILE
-        elif self.device.type == "cpu":
+        if self.device.type == "cpu":
             size *= min(torch.get_num_threads() ** 2, 16)  # More threads need longer calls to pay.
         size = codes.BLOCK * math.ceil(size / codes.BLOCK) if self.coded else size
         return [
@@ -169,7 +162,7 @@ class Block:
         if entries.stop - entries.start == self.size:
             for (index, name), value in self._scalars.items():
                 slots[index][name] = value
-        return Tile(entries, entries.stop - entries.start, slots, flattened(slots), start)
+        return Tile(entries, entries.stop - entries.start, slots, start)
 
     @cached_property
     def _flat_weights(self) -> Tensor | None:
@@ -282,14 +275,14 @@ class Bucket(Block):
         """The index of each parameter's last entry."""
         return (self.lengths.cumsum(0) - 1).clamp_(min=0)
 
-    def _pieces(self, compiled: bool) -> list[slice]:
+    def _pieces(self) -> list[slice]:
         return [slice(0, self.size)] if self.size else []
 
     def _tile(self, entries: slice) -> Tile:
         pairs = zip(self.state.noise_starts or (), self._offsets, strict=False)
         starts = [start - offset for start, offset in pairs]
         noise = dither.positions(starts, self.device) if starts else None
-        return Tile(entries, self.size, self.state.slots, flattened(self.state.slots), noise)
+        return Tile(entries, self.size, self.state.slots, noise)
 
     def _buffer(self, name: str, dtype: torch.dtype) -> "_Buffer":
         flat = self._scratch.buffer(name, dtype, self.device)[: self.size]

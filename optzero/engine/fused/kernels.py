@@ -19,6 +19,8 @@ from optzero.core.fields import Static
 from optzero.core.node import Node, child_fields, label
 from optzero.core.validation import annotations
 from optzero.engine import torch_compat
+from optzero.engine.fused.codegen.body import TRACED_SIZE, Unsupported
+from optzero.engine.fused.codegen.formulas import has_formula
 from optzero.engine.fused.passes import FusedNode, Pass
 from optzero.engine.fused.scalars import TensorsAsNumbers, hoist_numbers, padded
 from optzero.engine.lists import each_operand, flattened
@@ -29,19 +31,12 @@ K = TypeVar("K")
 Prepare = Callable[[list[float]], list[float]]
 """From the nodes' `field_numbers` and a step's coefficients to the numbers that a kernel takes."""
 
-# Inductor plans threads and reductions for the size that it traced. A fixed one keeps results
-# independent of which tensor came first.
-TRACED_SIZE = 2**20
 _TYPICAL = 0.01  # The size of the values on which a kernel is compared with the eager path.
 
 compiled: dict[Hashable, Any] = {}
 """Every kernel of this process, or None where compiling failed."""
 
 _broken_devices: set[str] = set()
-
-
-class Unsupported(Exception):
-    """The fault lies with these nodes, so others may still compile."""
 
 
 @cache
@@ -85,7 +80,7 @@ def kernel_for(example: Pass, last: bool, build: Callable[[Pass, "Form", bool], 
         tuple((tensor.dtype, tensor.ndim) for tensor in tensors),
         tuple(map(len, example.totals)),
         (len(field_numbers(example.nodes)), len(flattened(example.coefficients))),
-        (example.dtype, last, example.streams["update"].device, torch.get_num_threads()),
+        (example.dtype, last, example.streams["update"].device),
     )
 
     def make() -> K:
@@ -118,35 +113,33 @@ def _made(make: Callable[[], K], device: str, nodes: Sequence[Node]) -> K | None
         _broken_devices.add(device)  # Each further try would take seconds, and warn again.
         message = (
             f"Compiling for {device} failed on torch {torch.__version__}, so the optimizer runs "
-            "eagerly. Kernels need a C++ compiler, and on a GPU Triton too. Set `compile: false` "
+            "eagerly. Kernels need GCC or Clang, and on a GPU Triton too. Set `compile: false` "
             f"to silence this. {_gist(error)}"
         )
     warn(message, CompileWarning)
     return None
 
 
-def traced(
-    example: Pass, form: "Form", last: bool, device: torch.device
-) -> tuple[fx.GraphModule, Prepare, int]:
+def traced(example: Pass, form: "Form", last: bool) -> tuple[fx.GraphModule, Prepare, int]:
     """A pass as a graph, the function that gives its numbers, and how many those are.
 
-    The graph takes a vector of the numbers, and then the tensors of `form.outside`.
+    The graph takes `form.arguments`.
     """
     count = len(padded(field_numbers(example.nodes) + flattened(example.coefficients)))
 
     def one_pass(numbers: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         symbolic = _with_numbers(example, (numbers[i] for i in range(count)))
-        run = refilled(symbolic, form.inside(tensors))
+        run = refilled(symbolic, form.flat(tensors))
         with TensorsAsNumbers(form.dtype):
             if not last:
                 return (run.measure(),)
             run.finish()
             return ()
 
-    samples = form.arguments(count, TRACED_SIZE, device)
+    samples = form.arguments(count)
     torch_compat.trace(lambda x: -x, samples[:1])  # If this fails too, the nodes are not to blame.
     try:
-        graph = torch_compat.trace(one_pass, samples)
+        graph = torch_compat.trace(one_pass, samples, has_formula)
     except Exception as error:
         raise Unsupported(
             "Does `apply` read a tensor's value, or branch on a float field that is not Static? "
@@ -180,10 +173,9 @@ def compare(
 
 
 class Form:
-    """The shapes of a tile's tensors, and those in which a kernel takes them.
+    """The shapes of a tile's tensors, and those in which they are traced.
 
-    Inductor takes a float64 with no axes for a Python number, so each scalar gets one axis. Beside
-    codes, the last axis is cut into blocks, so that all sizes follow from the number of scales.
+    Beside codes, the last axis is cut into blocks, so that all sizes follow from the scales'.
     """
 
     def __init__(self, example: Pass) -> None:
@@ -197,15 +189,13 @@ class Form:
                 self.roles.append(role if tensor.ndim else "scalar")
                 self._like.append(((), tensor.dtype))
                 self._signed.append(name in example.streams and bool(tensor.ndim))
-        for total in example.totals:  # A value for each quantity; in a bucket, perhaps each entry.
-            self.roles.append("entries" if total.ndim == 2 else "total")
+        for total in example.totals:
+            self.roles.append("total")
             self._like.append(((len(total),), total.dtype))
             self._signed.append(False)
         self.dtype, self.device = example.dtype, example.streams["update"].device
-        self.on_cpu = self.device.type == "cpu"
         self._coded = "scales" in self.roles
-        self.reshapes = self._coded or "scalar" in self.roles
-        self.narrow = any(dtype.itemsize < 4 and dtype != torch.bool for _, dtype in self._like)
+        self._blocked = [self._coded and role == "entries" for role in self.roles]
 
     def samples(self, size: int, device: torch.device | None = None) -> list[Tensor]:
         """Tensors for about this many entries. Codes fill whole blocks, or a part of one."""
@@ -216,10 +206,16 @@ class Form:
             for role, (front, dtype) in zip(self.roles, self._like, strict=True)
         ]
 
-    def arguments(self, count: int, size: int, device: torch.device) -> list[Tensor]:
-        """Samples of what a traced pass with `count` numbers takes."""
-        numbers = torch.ones(count, dtype=self.dtype, device=device)
-        return [numbers, *self.outside(self.samples(size, device))]
+    def arguments(self, count: int) -> list[Tensor]:
+        """Samples on which to trace a pass with `count` numbers."""
+        numbers, cpu = torch.ones(count, dtype=self.dtype, device="cpu"), torch.device("cpu")
+        pairs = zip(self.samples(TRACED_SIZE, cpu), self._blocked, strict=True)
+        return [numbers, *(own.view(-1, BLOCK) if blocked else own for own, blocked in pairs)]
+
+    def flat(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+        """From the traced `arguments`, without the numbers, to a tile's tensors."""
+        pairs = zip(tensors, self._blocked, strict=True)
+        return (own.flatten() if blocked else own for own, blocked in pairs)
 
     def random(self, size: int) -> list[Tensor]:
         """Samples with values such as a step meets, the same at each call. State is positive."""
@@ -232,23 +228,6 @@ class Form:
             else:
                 tensor.copy_(scale[0] if role == "scales" else code[0] - 8 * draws)
         return tensors
-
-    def outside(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The tensors of a tile, as the kernel takes them."""
-        return [
-            tensor[None]
-            if role == "scalar"
-            else torch.unflatten(tensor, -1, (-1, BLOCK))
-            if role == "entries" and self._coded
-            else tensor
-            for tensor, role in zip(tensors, self.roles, strict=True)
-        ]
-
-    def inside(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
-        """Undoes `outside`."""
-        for tensor, role in zip(tensors, self.roles, strict=True):
-            flattens = role == "entries" and self._coded
-            yield tensor[0] if role == "scalar" else tensor.flatten(-2) if flattens else tensor
 
 
 def refilled(example: Pass, tensors: Iterator[Tensor]) -> Pass:

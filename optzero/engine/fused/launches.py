@@ -1,7 +1,6 @@
 """What a plan is made of: the numbers of a step, and the launches that run nodes on blocks."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,25 +11,21 @@ from optzero.core.node import Node, Trait
 from optzero.core.space import Tensors
 from optzero.core.state import Measure
 from optzero.engine.devices import uploaded
-from optzero.engine.fused import inductor, kernels
+from optzero.engine.fused import kernels
 from optzero.engine.fused.blocks import Block, Bucket, Rows, Scalars, Slots, Tile
 from optzero.engine.fused.passes import POSITION, SHIFT, FusedNode, Pass, Pause
 from optzero.engine.fused.scalars import TensorsAsNumbers
-from optzero.engine.lists import flattened
-from optzero.engine.state.codes import BLOCK
 from optzero.engine.state.dither import Dither
 from optzero.engine.state.hyperparameters import Hyperparameters, Site
 from optzero.engine.state.numbers import Numbers, coefficient_state, coefficients_of
 from optzero.engine.state.rounding import ROUNDING
-
-_dtype = attrgetter("dtype")
 
 
 class Group:
     """The parameters of a fused stage that agree in parameter group, dtype and device.
 
     `numbers` has the step counts of the blocks' parameters, by the index of each node that counts.
-    If it is `tabled`, each block is one parameter, and a GPU's kernel runs them all at once.
+    If it is `tabled`, each block is one parameter, and a kernel runs them all at once.
     """
 
     def __init__(
@@ -39,11 +34,10 @@ class Group:
         fused: Sequence[FusedNode],
         blocks: Sequence[Block],
         numbers: Mapping[int, Numbers],
-        compiled: bool,
         tabled: bool,
     ) -> None:
         self.sites, self.fused, self.blocks, self.numbers = sites, fused, blocks, numbers
-        self.compiled, self.tabled = compiled and not tabled, tabled
+        self.tabled = tabled
         self.first = first = blocks[0].params[0]
         self.members = [index for block in blocks for index in block.members]
         self.narrow = first.state_dtype != first.dtype or first.info.tensor.dtype != first.dtype
@@ -84,7 +78,6 @@ class Coefficients:
         self._counts = [own for own in self.numbers.values() if "step" in own]
         self.values: list[Mapping[str, Any]] = [{} for _ in group.sites]
         """For each node: its coefficients, and any `lr`."""
-        self._arguments: dict[inductor.Kernel, Tensor] = {}
 
     def advance(self, settings: Hyperparameters) -> None:
         """Computes those of the next step."""
@@ -95,22 +88,15 @@ class Coefficients:
             site = group.sites[index]
             lr = settings.lr(site, group.first.groups) if group.uses_lr[index] else None
             self.values[index] = coefficients_of(group.nodes[index], state, lr)
-        self._arguments.clear()
 
     def commit(self) -> None:
         """Saves the step counts, and the other numbers that nodes have changed."""
         for index, numbers in self.group.numbers.items():
             numbers.commit(self.numbers[index], self._where)
 
-    def arguments(self, kernel: inductor.Kernel) -> Tensor:
-        """The numbers as a kernel takes them."""
-        if kernel not in self._arguments:
-            self._arguments[kernel] = kernel.arguments(self.group.fields, self.values)
-        return self._arguments[kernel]
-
 
 class Launch:
-    """A block with its coefficients. For each pass, `load` gathers the inputs and `run` runs it.
+    """A block with its coefficients. For a pass, `load` gathers the inputs and `run` runs eagerly.
 
     `shared` has the slots of which all blocks have one copy, and `dither` is the source of noise.
     """
@@ -129,9 +115,6 @@ class Launch:
         self._has_scalars = bool(shared or block.state.scalars)
         copies_scalars = shared or (self._bucket and block.state.scalars)
         self._plain = not (copies_scalars or self._dither or group.rings)
-        # A kernel is not traced for sizes 0 and 1, be they counted in entries or in blocks.
-        self._tiny = BLOCK if block.coded else 1
-        self._compiles = group.compiled and block.size > self._tiny
         self.scalars: Scalars = {}
         """The slots that are single numbers, as the last tile has left them."""
         self._streams: dict[str, Tensor] = {}
@@ -169,8 +152,7 @@ class Launch:
         block, bucket, streams = self.block, self._bucket, self._streams
         if bucket and totals:
             totals = [bucket.per_entry(total) if total.ndim == 2 else total for total in totals]
-        kernel = self._kernel(totals, pause) if self._compiles else None
-        tiles, results = block.tiles(kernel is not None), []
+        tiles, results = block.tiles, []
         # Small results, made among each tile's temporaries, would keep malloc from reusing those.
         rows: Sequence[Tensor] = ()
         if isinstance(pause, Measure) and len(tiles) > 1 and block.device.type == "cpu":
@@ -179,12 +161,7 @@ class Launch:
             slots, own = (
                 (tile.slots, streams) if self._plain and len(tiles) == 1 else self._on(tile)
             )
-            if kernel is None or tile.size <= self._tiny:
-                results.append(self._eagerly(self._pass(slots, own, totals), pause))
-            else:
-                state = tile.tensors if slots is tile.slots else flattened(slots)
-                numbers = self.coefficients.arguments(kernel)
-                results.append(kernel.run([numbers, *state, *own.values(), *totals]))
+            results.append(self._eagerly(self._pass(slots, own, totals), pause))
             if rows:
                 results[index] = rows[index].copy_(results[index])
         if pause is None:
@@ -239,20 +216,6 @@ class Launch:
         present = _per_entry(bucket, bucket.present, torch.bool) if bucket.has_gaps else None
         return run.measure(present=present)
 
-    def _kernel(self, totals: Sequence[Tensor], pause: Pause | None) -> inductor.Kernel | None:
-        """The kernel for this pass. A kernel can measure only its tile as a whole."""
-        bucket, known = self._bucket, self.group.kernels
-        if pause is not None and (
-            isinstance(pause, str) or (bucket and (pause.tensorwise or bucket.has_gaps))
-        ):
-            return None
-        key = (pause is None, bucket is None, len(totals), *map(_dtype, self._streams.values()))
-        if key not in known:
-            example = self._pass(*self._on(self.block.tiles(True)[0]), totals)
-            known[key] = kernels.kernel_for(example, pause is None, inductor.build)
-        kernel: inductor.Kernel | None = known[key]
-        return kernel
-
 
 class MixedLaunch(Launch):
     """A bucket whose parameters differ in their step counts: `each` has one's coefficients.
@@ -271,7 +234,6 @@ class MixedLaunch(Launch):
         first = next(filter(None, each))
         super().__init__(group, bucket, first, shared, dither)
         self._each = [own or first for own in each]
-        self._compiles = False
 
     def _eagerly(self, run: Pass, pause: Pause | None) -> Any:
         run.coefficients = [

@@ -14,10 +14,10 @@ import numpy as np
 from torch import Tensor
 
 from optzero.engine.fused.blocks import Block, BlockState, Bucket, Scratch, sizes_for
-from optzero.engine.fused.gpu import driver
-from optzero.engine.fused.gpu.table import joined
+from optzero.engine.fused.compiled import has_kernels
 from optzero.engine.fused.launches import Coefficients, Group, Launch, MixedLaunch
 from optzero.engine.fused.nodes import FusedNodes, tensor_slots
+from optzero.engine.fused.table import joined
 from optzero.engine.lists import chunked, grouped
 from optzero.engine.state import codes
 from optzero.engine.state.numbers import ALL, Numbers
@@ -131,12 +131,12 @@ def lay_out(nodes: FusedNodes, weights: Sequence[Tensor]) -> list[Group]:
         numbers = {index: runtime.numbers(site, own, slots) for index, (site, slots) in declared}
         counted = {index: own for index, own in numbers.items() if own.names}
         tabled = _is_tabled(nodes, alike[0])
-        groups.append(Group(nodes.sites, nodes.fused, blocks, counted, runtime.compiled, tabled))
+        groups.append(Group(nodes.sites, nodes.fused, blocks, counted, tabled))
     return groups
 
 
 def _is_tabled(nodes: FusedNodes, index: int) -> bool:
-    return nodes.runtime.compiled and driver.serves(nodes.params[index].device)
+    return nodes.runtime.compiled and has_kernels(nodes.params[index].device)
 
 
 def _is_coded(nodes: FusedNodes, index: int) -> bool:

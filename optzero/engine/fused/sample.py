@@ -17,6 +17,7 @@ from optzero.core.slots import full
 from optzero.core.space import Tensors
 from optzero.engine.distributed import Sharding
 from optzero.engine.distributed.grid import Grid
+from optzero.engine.fused.compiled import reaches
 from optzero.engine.fused.gpu import driver
 from optzero.engine.fused.gpu.gather import gathered
 from optzero.engine.lists import grouped
@@ -145,7 +146,7 @@ class Sampler(Stage):
             flat = (i for i in members if tensors[i] is not None and tensors[i].is_contiguous())
             for alike in grouped(flat, lambda i: tensors[i].dtype):
                 own, first = [tensors[index] for index in alike], params[alike[0]]
-                if driver.reaches(own, [self.space.sizes[i] for i in alike], first.device):
+                if reaches(own, [self.space.sizes[i] for i in alike], first.device):
                     places: list[Any] = [self._entries[index].spread for index in alike]
                     found.update(zip(alike, gathered(own, places, first.dtype) or (), strict=False))
         each = enumerate(zip(tensors, self._entries, params, strict=True))

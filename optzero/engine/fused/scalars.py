@@ -40,9 +40,6 @@ class TensorsAsNumbers(TorchFunctionMode):
             # torch's own formula picks the nearer end, which costs a blend for each element.
             blend = args[0] + (args[1] - args[0]) * args[2]
             return args[0].copy_(blend) if func.__name__.endswith("_") else blend
-        elif self.dtype and name == "sum" and len(args) == 1 and args[0].device.type == "cpu":
-            # In float32, Inductor keeps a long sum accurate by a scheme that is slower still.
-            return args[0].double().sum().to(args[0].dtype)
         elif name == "full_like" and isinstance(args[1], Tensor):
             return torch.zeros_like(args[0]) + args[1]
         elif name == "masked_fill" and isinstance(args[2], Tensor):
@@ -117,29 +114,6 @@ def hoist_numbers(traced: fx.GraphModule) -> Callable[[list[float]], list[float]
         traced.graph.erase_node(node)
     traced.recompile()
     return fx.GraphModule({}, python).forward
-
-
-def pin_scalars(traced: fx.GraphModule) -> None:
-    """Makes a traced pass compute its scalars, such as a clipping ratio, once and before the loop.
-
-    Inductor would otherwise repeat their roots and divisions for every element.
-    """
-
-    def ndim(node: fx.Node) -> int | None:
-        value = node.meta.get("val")
-        return value.ndim if isinstance(value, Tensor) else None
-
-    for node in list(traced.graph.nodes):
-        computed = node.op == "call_function" and node.target is not _aten.select.int
-        if computed and ndim(node) == 0 and any(map(ndim, node.users)):
-            users = list(node.users)
-            with traced.graph.inserting_before(node.next):
-                # `as_strided` needs real memory, so Inductor has to store the value.
-                repeated = traced.graph.call_function(_aten.as_strided.default, (node, [2], [0]))
-                pinned = traced.graph.call_function(_aten.select.int, (repeated, 0, 0))
-            for user in users:
-                user.replace_input_with(node, pinned)
-    traced.recompile()
 
 
 def padded(numbers: list[Any]) -> list[Any]:

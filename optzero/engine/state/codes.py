@@ -32,19 +32,19 @@ def encoded(values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
     blocks = values.float().view(-1, _width(values))
     carry = (2**15 if noise is None else noise.view(blocks.shape)) * 2 ** (_DROPPED - 16)
     levels = (blocks.abs().view(torch.int32).clamp(max=_NAN) + carry) >> _DROPPED
-    # Reductions and casts go by way of floats, for which alone Inductor has fast CPU code.
-    unsigned = ((blocks < 0).float().sum(1, keepdim=True) == 0).int()
-    base = (levels.float().amax(1, keepdim=True).int() - 127 - 128 * unsigned).clamp_(min=0)
+    negative = blocks < 0
+    unsigned = 1 - negative.int().amax(1, keepdim=True)
+    base = (levels.amax(1, keepdim=True) - 127 - 128 * unsigned).clamp_(min=0)
     # Below the range, a momentum becomes zero. A mean square must not, since it divides.
     steps = (levels - base).maximum(levels.minimum(unsigned))
-    codes = ((-steps).where(blocks < 0, steps) - 128 * unsigned).float().to(torch.int8)
+    codes = ((-steps).where(negative, steps) - 128 * unsigned).to(torch.int8)
     return codes.view(-1), base.where(unsigned == 0, ~base).to(torch.int16).view(-1)
 
 
 def decoded(codes: Tensor, scales: Tensor) -> Tensor:
     """The float32 values of what `encoded` gave."""
     scale = scales.int()[:, None]
-    steps = codes.view(-1, _width(codes)).float().int() + 128 * (scale < 0).int()
+    steps = codes.view(-1, _width(codes)).int() + 128 * (scale < 0).int()
     levels = steps.abs() + scale.maximum(~scale) * steps.abs().clamp(max=1)
     return ((levels << _DROPPED) | (steps & _SIGN)).view(torch.float32).view(-1)
 

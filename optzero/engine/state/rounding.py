@@ -16,6 +16,7 @@ ROUNDING = "rounding"
 
 _BELOW_A_TIE = 1 - 2**-8
 _FLOAT32_EPS = 2.0**-23
+_NAN = 0x7FC00000  # Adding noise to the bits of another NaN may overflow them.
 
 
 class Rounding(NamedTuple):
@@ -111,8 +112,8 @@ def _without_last_bits(values: Tensor, dtype: torch.dtype) -> Tensor:
 def _by_chance(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
     """Float32 values, each rounded to one of its two neighbours in a dtype, as `noise` decides."""
     if dtype is torch.bfloat16:  # Its bits are the upper half of a float32's.
-        rounded = (values.view(torch.int32) + noise).bitwise_and_(-(2**16)).view(torch.float32)
-        return rounded.where(values == values, values)  # The sum may overflow the bits of a NaN.
+        bits = (values.view(torch.int32) + noise).where(values == values, _NAN)
+        return (bits >> 16).to(torch.int16).view(dtype)
     eps, size = torch.finfo(dtype).eps, _size(values, dtype)
     # Up to half a gap either way. Float32 has only 13 more bits, in which the ends would tie.
     share = (noise - 2**15).float() * (2.0**-16 * (1 - 2**-12))

@@ -108,8 +108,25 @@ class MedianAveraging(_Window):
 
     def apply(self, update: Tensor, state: PointwiseState) -> Tensor:
         window = zip(self._window(update, state), state.padding, strict=True)
-        ranked = torch.stack([past + padding for past, padding in window], -1).sort(-1).values
+        ranked = _sorted([past + padding for past, padding in window])
         median = torch.zeros_like(update)
-        for values, limit in zip(ranked.unbind(-1), state.limits, strict=True):
+        for values, limit in zip(ranked, state.limits, strict=True):
             median.add_(values.clamp(-limit, limit), alpha=state.share)
         return median
+
+
+def _sorted(tensors: list[Tensor]) -> list[Tensor]:
+    """Sorts each entry across the tensors, with NaN last, by Batcher's odd-even merges.
+
+    Unlike `torch.sort` that is elementwise, so it can run in a kernel.
+    """
+    count = len(tensors)
+    for level in range((count - 1).bit_length()):
+        run = 2**level  # Sorted runs of this length are merged in pairs.
+        for gap in (run >> shift for shift in range(level + 1)):
+            for low in range(gap % run, count - gap):
+                leads = (low - gap % run) // gap % 2 == 0
+                if leads and low // (2 * run) == (low + gap) // (2 * run):
+                    a, b = tensors[low], tensors[low + gap]
+                    tensors[low], tensors[low + gap] = a.fmin(b), a.maximum(b)
+    return tensors

@@ -2,16 +2,16 @@
 
 import hashlib
 import linecache
-from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from optzero.engine.devices import uploaded
+from optzero.engine.fused.codegen.layout import HEAD, Grid, Launcher, Listing
+from optzero.engine.fused.gpu import source
 
 DEVICES = ("cuda",)
 
@@ -34,14 +34,15 @@ def serves(device: torch.device) -> bool:
     return device.type in DEVICES and _has_triton()
 
 
-def reaches(tensors: Sequence[Any], sizes: list[int], device: torch.device) -> bool:
-    """Whether these are plain tensors of these sizes on a device. A kernel cannot check that.
+def launcher(listing: Listing) -> Launcher:
+    kernel = kernel_from(source.write(listing), "optzero_pass")
+    streamed = [HEAD + at for at, column in enumerate(listing.columns) if column.role == "entries"]
 
-    A subclass may wrap its values, and have no address.
-    """
-    plain = {Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
-    here = plain and {tensor.device for tensor in tensors} == {device}
-    return here and list(map(Tensor.numel, tensors)) == sizes
+    def run(grid: Grid, table: np.ndarray) -> None:
+        table[:, HEAD - 1] = ~(table[:, streamed] % source.ALIGNMENT).any(1)
+        launch(kernel, grid.count, table, grid.device)
+
+    return lambda grid, table: partial(run, grid, table)
 
 
 @cache

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from optzero.engine.fused.gpu import driver
-from optzero.engine.fused.gpu.formulas import type_name
+from optzero.engine.fused.gpu.source import type_name
 from optzero.engine.fused.kernels import kernel_under
 
 # A program for each tensor. Its row has the addresses of the tensor, its places and its result.

@@ -1,26 +1,39 @@
-"""Writes the Triton kernel of a traced pass.
+"""Writes the Triton kernel of a traced pass. Each program finds its tensor's row by bisection."""
 
-The kernel takes a table of 64-bit integers with a row for each tensor: the first of its programs,
-its size, whether all its addresses are aligned, those addresses, and last the step's numbers. Each
-program finds its row by bisection, and works on `SPAN` entries of that tensor.
-"""
-
-import math
 from collections.abc import Sequence
 from textwrap import indent
-from typing import NamedTuple
 
 import torch
-from torch import fx
 
-from optzero.engine.fused.gpu.formulas import PRELUDE, ROWS, Body, Value, type_name
+from optzero.engine.fused.codegen.body import Language, Line
+from optzero.engine.fused.codegen.layout import HEAD, ROWS, SPAN, Column, Listing
 from optzero.engine.state.codes import BLOCK
 
-SPAN = ROWS * BLOCK
 ALIGNMENT = 16
 """The bytes of the widest load."""
-HEAD = 3
-"""The columns ahead of the addresses."""
+
+# Triton's own `maximum` drops NaN, and in float32 its `/` and `sqrt` are approximate.
+_PRELUDE = """
+@triton.jit
+def add(a, b):
+    return a + b
+
+@triton.jit
+def maximum(a, b):
+    return tl.where((a > b) | (a != a), a, b)
+
+@triton.jit
+def minimum(a, b):
+    return tl.where((a < b) | (a != a), a, b)
+
+@triton.jit
+def divide(a, b):
+    return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
+
+@triton.jit
+def root(a):
+    return tl.sqrt_rn(a) if a.dtype == tl.float32 else tl.sqrt(a)
+"""
 
 _KERNEL = """
 @triton.jit(do_not_specialize=["count"])
@@ -54,79 +67,61 @@ _ACCESS = {
 }
 
 
-class Column(NamedTuple):
-    """A column of addresses."""
-
-    role: str
-    dtype: torch.dtype
-    length: int = 1
-    """How many numbers a total has."""
+def type_name(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype is torch.bool else str(dtype).replace("torch.", "tl.")
 
 
-class Source(NamedTuple):
-    """A kernel's text, and what its table must hold."""
+class Triton(Language):
+    words = {"where": "tl.where", "abs": "tl.abs", "math": "libdevice."}
 
-    text: str
-    columns: list[Column]
-    """Those of the pass's arguments, and then those of its outputs."""
-    replaced: list[int]
-    """The arguments that are changed scalars. All programs must see the old value, so the new one
-    is an output. These outputs come first."""
-    width: int
+    def number(self, value: float, dtype: torch.dtype) -> str:
+        number = f"float('{float(value)}')" if dtype.is_floating_point else int(value)
+        return f"tl.full((), {number}, {type_name(dtype)})"
+
+    def converted(self, expression: str, dtype: torch.dtype) -> str:
+        return f"{expression}.to({type_name(dtype)})"
+
+    def reinterpreted(self, expression: str, dtype: torch.dtype) -> str:
+        return f"{expression}.to({type_name(dtype)}, bitcast=True)"
 
 
-def write(graph: fx.Graph, arguments: Sequence[Column], dtype: torch.dtype, count: int) -> Source:
-    """The kernel of a pass that takes `count` numbers of a dtype, and then `arguments`."""
-    held = [
-        [Value(f"x{index}_{at}", column.dtype) for at in range(column.length)]
-        for index, column in enumerate(arguments)
-    ]
-    pairs = zip(held, arguments, strict=True)
-    given = (own if column.role in ("scalar", "total") else own[0] for own, column in pairs)
-    body = Body(graph, [[Value(f"n{index}", dtype) for index in range(count)], *given])
-
-    stored = {index: own[0] for index, own in enumerate(held) if own[0].name != f"x{index}_0"}
-    replaced = [index for index in stored if arguments[index].role == "scalar"]
-    outputs = [("scalar", stored.pop(index)) for index in replaced]
-    for result in body.results:
-        if isinstance(result, list):
-            outputs += [("partial", own) for own in result]
-        else:
-            outputs.append(("entries", result))
-    columns = [*arguments, *(Column(role, value.dtype) for role, value in outputs)]
-    # The thread that stores an entry need not be the one that has loaded it.
-    barrier = ["tl.debug_barrier()"] if stored else []
-    stored |= {index: value for index, (_, value) in enumerate(outputs, len(arguments))}
-
-    stores = [
-        (index, f"tl.store({{place}}, {body.cast(value, _in_memory(value.dtype))}{{mask}})")
-        for index, value in stored.items()
-    ]
-    loads = [
-        (index, f"x{index}_{at} = {_load(column, at)}")
-        for index, column in enumerate(arguments)
-        for at in range(column.length)
-        if f"x{index}_{at}" in body.read
-    ]
+def write(listing: Listing) -> str:
+    """The text of a module with the kernel `optzero_pass`."""
+    columns, numbers = listing.columns, f"tl.pointer_type({type_name(listing.dtype)})"
+    loads = [(index, f"{name} = {_load(columns[index], at)}") for name, index, at in listing.loads]
+    stores = [(index, _store(columns[index], name)) for index, name in listing.stores.items()]
     lines = [
-        *(_address(index, columns[index]) for index in sorted(dict(loads + stores))),
-        f"numbers = (row + {HEAD + len(columns)}).to(tl.pointer_type({type_name(dtype)}))",
-        *(f"n{i} = tl.load(numbers + {i})" for i in range(count) if f"n{i}" in body.read),
+        *(_address(index, columns[index]) for index in listing.accessed),
+        f"numbers = (row + {HEAD + len(columns)}).to({numbers})",
+        *(f"{name} = tl.load(numbers + {at})" for name, at in listing.numbers.items()),
         *_accesses(loads, columns),
-        *body.lines,
-        *barrier,
+        *map(_assignment, listing.lines),
+        # The thread that stores an entry need not be the one that has loaded it.
+        *["tl.debug_barrier()"] * listing.overwrites,
         *_accesses(stores, columns),
     ]
-    width = HEAD + len(columns) + math.ceil(count * dtype.itemsize / 8)
-    text = _KERNEL.format(
-        body=indent("\n".join(lines), "    "), width=width, span=SPAN, rows=ROWS, block=BLOCK
+    body = indent("\n".join(lines), "    ")
+    sizes = {"width": listing.width, "span": SPAN, "rows": ROWS, "block": BLOCK}
+    return _PRELUDE + _KERNEL.format(body=body, **sizes)
+
+
+def _assignment(line: Line) -> str:
+    if line.fold is None:
+        return f"{line.name} = {line.expression}"
+    function, neutral, by_rows = line.fold
+    rows = f"tl.reduce(tl.where(inside, {line.expression}, {neutral}), 1, {function})"
+    return f"{line.name} = " + (
+        f"{rows}[:, None]" if by_rows else f"tl.reduce({rows}, 0, {function})"
     )
-    return Source(PRELUDE + text, columns, replaced, width)
 
 
 def _load(column: Column, at: int) -> str:
     rest = f" + {at}" if column.role in ("scalar", "total") else "{mask}"
     return f"tl.load({{place}}{rest})" + " != 0" * (column.dtype is torch.bool)
+
+
+def _store(column: Column, name: str) -> str:
+    return f"tl.store({{place}}, {name}{'.to(tl.int8)' * (column.dtype is torch.bool)}{{mask}})"
 
 
 def _in_memory(dtype: torch.dtype) -> torch.dtype:

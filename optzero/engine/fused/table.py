@@ -5,7 +5,6 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,8 +13,8 @@ from optzero.core.state import Measure
 from optzero.engine.distributed.sharding import folded
 from optzero.engine.fused import kernels
 from optzero.engine.fused.blocks import Block, BlockState, Slots
-from optzero.engine.fused.gpu import driver
-from optzero.engine.fused.gpu.kernel import Argument, Grid, Kernel, build
+from optzero.engine.fused.codegen.layout import Grid
+from optzero.engine.fused.compiled import Argument, Call, Kernel, build, reaches
 from optzero.engine.fused.launches import Group, Launch
 from optzero.engine.fused.passes import POSITION, SHIFT, Pause
 from optzero.engine.fused.reductions import nothing
@@ -23,6 +22,7 @@ from optzero.engine.lists import flattened, grouped
 from optzero.engine.state import dither
 from optzero.engine.state.rounding import ROUNDING
 from optzero.engine.torch_compat import copy_all
+from optzero.linalg.memory import empty
 
 _dtype = attrgetter("dtype")
 
@@ -75,12 +75,14 @@ class Table(Launch):
         first = self._launches[0]
         super().__init__(first.group, block, first.coefficients, first._shared, first._dither)
         plain = all(type(slot) is Tensor for own in blocks for slot in own.state.tensors())
+        plain = plain and (not block.weights or reaches(block.weights, block.sizes, block.device))
         self._compiles = plain and block.size > 0
         self._grid = Grid(block.sizes, block.device)
         places: dict[Any, int] = {}
         self._places = [places.setdefault(own.coefficients, len(places)) for own in self._launches]
         self._coefficients = list(places)
         self._state: list[Argument] | None = None
+        self._calls: dict[Hashable, Call | None] = {}
         self._loaded: _Loaded | None = None
         self.scalars = {
             key: torch.empty_like(own, dtype=block.dtype, device=block.device)
@@ -102,30 +104,30 @@ class Table(Launch):
         block, loaded, self._loaded = self.block, self._loaded, None
         assert loaded is not None
         streams = self._gathered(loaded) if self._compiles else None
-        kernel = streams and self._kernel_on(streams, totals, loaded.last)
-        if not (streams and kernel):
+        call = streams and self._call_on(streams, totals, loaded.last)
+        if not (streams and call):
             return self._one_by_one(loaded, totals, pause)
 
         count, out = len(block.members), []
         if "out" in streams:
-            out = [torch.empty(block.size, dtype=block.dtype, device=block.device)]
-            streams["out"] = out[0].split_with_sizes(block.sizes)
+            out = [empty((block.size,), block.dtype, block.device)]
+            streams["out"] = list(out[0].split_with_sizes(block.sizes))
         for key, own in self.scalars.items():
             own.copy_(self._shared[key])
         if self.group.rings or self._state is None:
             slots = (flattened(self._slots(launch)) for launch in self._launches)
             self._state = list(zip(*slots, strict=True))
-        each = (own.T.contiguous() if own.ndim == 2 else own.contiguous() for own in totals)
-        arguments = [*self._state, *streams.values(), *(own.expand(count, -1) for own in each)]
-        numbers = [kernel.numbers(own.group.fields, own.values) for own in self._coefficients]
-        results = kernel.run(self._grid, np.array(numbers)[self._places], arguments)
+        arguments = [*self._state, *streams.values()]
+        for own in totals:
+            arguments.append((own.T if own.ndim == 2 else own).contiguous().expand(count, -1))
+        numbers = [call.kernel.numbers(own.group.fields, own.values) for own in self._coefficients]
+        results = call.run(numbers, arguments)
 
         if isinstance(pause, Measure):
             return [self._grid.measured(results, pause.kind == "max", pause.tensorwise)]
-        if pause is None and block.weights:
+        if pause is None and block.weights and not self._flat_weights:
             pairs = zip(block.weights, streams["param"], strict=True)
-            if copies := [(weights, own) for weights, own in pairs if own is not weights]:
-                copy_all(*zip(*copies, strict=True))
+            copy_all(*zip(*(pair for pair in pairs if pair[0] is not pair[1]), strict=True))
         return results or out
 
     def _gathered(self, loaded: _Loaded) -> dict[str, Argument] | None:
@@ -135,17 +137,17 @@ class Table(Launch):
         """
         block, count = self.block, len(self._blocks)
         streams: dict[str, Any] = {}
-        named = {name: [own[i] for i in block.members] for name, own in loaded.inputs.items()}
-        if loaded.weights:
-            named["param"] = list(block.weights)
-        for name, parts in named.items():
-            if not driver.reaches(parts, block.sizes, block.device):
+        for name, tensors in loaded.inputs.items():
+            parts = list(map(tensors.__getitem__, block.members))
+            if not reaches(parts, block.sizes, block.device):
                 return None
             if len(set(map(_dtype, parts))) > 1:
                 parts = [part.to(block.dtype) for part in parts]
             streams[name] = list(map(Tensor.contiguous, parts))
-        if loaded.weights and self._blocks[0].state.rounding is not None:
-            streams[ROUNDING] = [own.state.rounding for own in self._blocks]
+        if loaded.weights:
+            streams["param"] = self._flat_weights or list(map(Tensor.contiguous, block.weights))
+            if self._rounding:
+                streams[ROUNDING] = self._rounding
         if loaded.last and not loaded.weights:
             streams["out"] = [torch.empty(0, dtype=block.dtype, device=block.device)]
         if loaded.loss is not None:
@@ -155,11 +157,19 @@ class Table(Launch):
             streams[POSITION] = self._noise_starts
         return streams
 
-    def _kernel_on(
+    def _call_on(
         self, streams: Mapping[str, Argument], totals: Sequence[Tensor], last: bool
+    ) -> Call | None:
+        key = (last, len(totals), *streams, *[own[0].dtype for own in streams.values()])
+        if key not in self._calls:
+            kernel = self._kernel(key, streams, totals, last)
+            self._calls[key] = Call(kernel, self._grid, self._places) if kernel else None
+        return self._calls[key]
+
+    def _kernel(
+        self, key: Hashable, streams: Mapping[str, Argument], totals: Sequence[Tensor], last: bool
     ) -> Kernel | None:
         group = self.group
-        key = (last, len(totals), *((name, own[0].dtype) for name, own in streams.items()))
         if key not in group.kernels:
             first = {
                 name: own[0] if isinstance(own, Tensor) else own[0].view(-1)
@@ -195,6 +205,16 @@ class Table(Launch):
             ]
             return [torch.stack(each, 1)]
         return [piece for own in results for piece in own]
+
+    @cached_property
+    def _flat_weights(self) -> tuple[Tensor, ...]:
+        """The weights, if a kernel can write to them all where they lie."""
+        weights = self.block.weights
+        return tuple(weights) if all(map(Tensor.is_contiguous, weights)) else ()
+
+    @cached_property
+    def _rounding(self) -> tuple[Tensor, ...]:
+        return tuple(own for block in self._blocks if (own := block.state.rounding) is not None)
 
     @cached_property
     def _noise_starts(self) -> Tensor:

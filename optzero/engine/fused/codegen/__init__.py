@@ -1,0 +1,1 @@
+"""What the kernels of all devices are written from: lines of formulas, and a table of addresses."""
