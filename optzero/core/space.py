@@ -61,11 +61,11 @@ class Space:
         pieces = [
             torch.zeros(*front, size, dtype=dtype, device=device)
             if tensor is None
-            else tensor.reshape(*front, size).to(device, dtype)
+            else tensor.reshape(*front, size).to(device)
             for tensor, size in zip(tensors, self.sizes, strict=True)
         ]
         if torch.is_grad_enabled():  # Autograd cannot follow `out`.
-            return torch.cat(pieces, dim=-1)
+            return torch.cat([piece.to(dtype) for piece in pieces], dim=-1)
         return torch.cat(pieces, dim=-1, out=empty((*front, self.size), dtype, device))
 
     def unflatten(self, vector: Tensor) -> list[Tensor]:

@@ -124,6 +124,7 @@ class Engine:
             constraints=None,
             needs_residuals=bool(first(Trait.RESIDUALS)),
             tables=_lazy_tables(self._chain) if lazy else set(),
+            compiled=compiled,
         )
         search = top_search(blueprint.chain)
         self._by_orthants = search is not None and search.honours == "separable"

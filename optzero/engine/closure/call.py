@@ -15,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 from optzero.core.objective import lacks_double_backward
 from optzero.engine.torch_compat import write_count
 
+_GLANCE = 2**14
+
 
 @dataclass
 class Call:
@@ -79,7 +81,7 @@ def _backward_seen(params: Sequence[Tensor], check_piling: bool) -> Iterator[lis
     """
     seen: list[bool] = []
     old = [p for p in params if p.grad is not None and p.requires_grad]
-    watched = next((p for p in old if not check_piling or p.grad.any()), None)  # type: ignore[union-attr]
+    watched = next((p for p in old if not check_piling or _is_nonzero(p.grad)), None)
     if watched is None:
         yield seen
         return
@@ -88,8 +90,7 @@ def _backward_seen(params: Sequence[Tensor], check_piling: bool) -> Iterator[lis
 
     def look(_: Tensor) -> None:
         nonlocal piling
-        grad = watched.grad
-        piling = check_piling and grad is not None and bool(grad.any())
+        piling = check_piling and _is_nonzero(watched.grad)
 
     # `autograd.grad` runs the first hook too, but it is no backward pass: it sets no `.grad`.
     with (
@@ -97,6 +98,14 @@ def _backward_seen(params: Sequence[Tensor], check_piling: bool) -> Iterator[lis
         watched.register_post_accumulate_grad_hook(lambda _: seen.append(piling)),
     ):
         yield seen
+
+
+def _is_nonzero(grad: Tensor | None) -> bool:
+    """Whether any entry is. The last few usually settle it, and `any` would read them all."""
+    if grad is None:
+        return False
+    plain = type(grad) is Tensor and grad.layout is torch.strided and grad.is_contiguous()
+    return bool((plain and grad.view(-1)[-_GLANCE:].any()) or grad.any())
 
 
 class KeepGraph(TorchFunctionMode):

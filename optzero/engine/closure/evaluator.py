@@ -1,9 +1,10 @@
 """Calls the closure at any point, and leaves the model as it found it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +14,8 @@ from optzero.core.objective import Objective
 from optzero.core.space import Space
 from optzero.engine.closure.call import Call, call, takes_backward
 from optzero.engine.distributed import Ranks
+from optzero.engine.fused.stepping import subtracted_by_kernel
+from optzero.engine.lists import grouped
 from optzero.engine.run_info import RunInfo
 from optzero.engine.state.params import Param
 from optzero.engine.state.rounding import Rounding, subtract
@@ -55,6 +58,7 @@ class ClosureInfo:
     """If so, a result of shape `(1,)` is one residual. Otherwise it is the loss."""
     tables: set[Param]
     """The parameters whose sparse gradients need not be made dense."""
+    compiled: bool
 
     def __post_init__(self) -> None:
         self.space = Space(self.params)
@@ -143,10 +147,21 @@ class Evaluator:
 
     def after(self, step: Tensor, active: Sequence[bool]) -> list[Tensor]:
         """The values, rounding included, that the parameters would have after `step`."""
-        values = _copies(self.origin)
-        for index, update in enumerate(self.info.space.unflatten(step)):
-            if active[index]:
-                subtract(values[index], update, self.info.rounding(index).copy())
+        info, values = self.info, _copies(self.origin)
+        updates = info.space.unflatten(step)
+        ways = {index: info.rounding(index) for index in compress(range(len(values)), active)}
+        errors = {index: way.error for index, way in ways.items() if way.error is not None}
+        errors = dict(zip(errors, _copies(list(errors.values())), strict=True))
+
+        def kind(index: int) -> Hashable:
+            return values[index].dtype, values[index].device, errors[index].dtype
+
+        for alike in grouped(errors, kind) if info.compiled else ():
+            parts = ([own[index] for index in alike] for own in (updates, values, errors))
+            for index in alike if subtracted_by_kernel(*parts) else ():
+                del ways[index]
+        for index, way in ways.items():
+            subtract(values[index], updates[index], way._replace(error=errors.get(index)))
         if self.info.constraints is not None:
             self.info.constraints.clamp_(values, active)
         return values
@@ -176,7 +191,8 @@ class Evaluator:
 
 def _copies(tensors: list[Tensor]) -> list[Tensor]:
     copies = all_empty_like(tensors)
-    copy_all(copies, tensors)
+    if tensors:
+        copy_all(copies, tensors)
     return copies
 
 

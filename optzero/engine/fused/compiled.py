@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +24,15 @@ from optzero.engine.state.codes import BLOCK
 from optzero.engine.torch_compat import copy_all
 from optzero.linalg.memory import empty
 
-Argument = list[Tensor] | tuple[Tensor, ...] | Tensor
+
+class Picked(NamedTuple):
+    """Some rows of a contiguous matrix, each of which counts as a tensor."""
+
+    matrix: Tensor
+    rows: np.ndarray
+
+
+Argument = list[Tensor] | tuple[Tensor, ...] | Tensor | Picked
 """An argument of a pass, for all tensors: contiguous ones in a sequence, or along the first axis.
 Those in a tuple stay where they are, so their addresses are read once."""
 
@@ -110,11 +118,11 @@ class Call:
         return outputs[len(listing.replaced) :]
 
 
-def _addresses(argument: Argument) -> Any:
-    if isinstance(argument, (list, tuple)):
+def _addresses(argument: Any) -> Any:
+    if type(argument) in (list, tuple):
         return list(map(Tensor.data_ptr, argument))
-    stride = argument.stride(0) * argument.itemsize
-    return argument.data_ptr() + stride * np.arange(len(argument), dtype=np.int64)
+    whole, rows = argument if isinstance(argument, Picked) else (argument, np.arange(len(argument)))
+    return whole.data_ptr() + whole.stride(0) * whole.itemsize * rows
 
 
 def build(example: Pass, form: Form, last: bool) -> Kernel:

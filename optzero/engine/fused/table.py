@@ -1,5 +1,6 @@
 """Joins the launches of single parameters into one launch, whose kernel reads them all in place."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from operator import attrgetter
@@ -12,9 +13,9 @@ from optzero.core.space import Tensors
 from optzero.core.state import Measure
 from optzero.engine.distributed.sharding import folded
 from optzero.engine.fused import kernels
-from optzero.engine.fused.blocks import Block, BlockState, Slots
+from optzero.engine.fused.blocks import Block, BlockState, Rows, Slots
 from optzero.engine.fused.codegen.layout import Grid
-from optzero.engine.fused.compiled import Argument, Call, Kernel, build, reaches
+from optzero.engine.fused.compiled import Argument, Call, Kernel, Picked, build, reaches
 from optzero.engine.fused.launches import Group, Launch
 from optzero.engine.fused.passes import POSITION, SHIFT, Pause
 from optzero.engine.fused.reductions import nothing
@@ -90,10 +91,11 @@ class Table(Launch):
         }
 
     def on_rows(self, updates: Tensors) -> list[Launch]:
-        each = [(launch, *launch.on_rows(updates)) for launch in self._launches]
-        sparse = [rows for launch, rows in each if rows is not launch]
-        dense = [launch for launch, rows in each if rows is launch]
-        return [*joined(dense), *sparse] if sparse else [self]
+        sparse = [own for own in self._launches if updates[own.block.members[0]].is_sparse]  # type: ignore[union-attr]
+        if not sparse:
+            return [self]
+        dense = [own for own in self._launches if own not in sparse]
+        return [*joined(dense), *(RowsTable(own, updates) for own in sparse)]
 
     def load(
         self, inputs: Mapping[str, Tensors], loss: Tensor | None, last: bool, weights: bool
@@ -108,15 +110,14 @@ class Table(Launch):
         if not (streams and call):
             return self._one_by_one(loaded, totals, pause)
 
-        count, out = len(block.members), []
+        count, out = len(self._grid.sizes), []
         if "out" in streams:
             out = [empty((block.size,), block.dtype, block.device)]
-            streams["out"] = list(out[0].split_with_sizes(block.sizes))
+            streams["out"] = self._divided(out[0])
         for key, own in self.scalars.items():
             own.copy_(self._shared[key])
         if self.group.rings or self._state is None:
-            slots = (flattened(self._slots(launch)) for launch in self._launches)
-            self._state = list(zip(*slots, strict=True))
+            self._state = self._state_arguments()
         arguments = [*self._state, *streams.values()]
         for own in totals:
             arguments.append((own.T if own.ndim == 2 else own).contiguous().expand(count, -1))
@@ -130,13 +131,19 @@ class Table(Launch):
             copy_all(*zip(*(pair for pair in pairs if pair[0] is not pair[1]), strict=True))
         return results or out
 
+    def _divided(self, flat: Tensor) -> Argument:
+        return list(flat.split_with_sizes(self.block.sizes))
+
+    def _state_arguments(self) -> list[Argument]:
+        slots = (flattened(self._slots(launch)) for launch in self._launches)
+        return list(zip(*slots, strict=True))
+
     def _gathered(self, loaded: _Loaded) -> dict[str, Argument] | None:
         """The streams of a pass, or None if a kernel cannot reach them all.
 
         A tensor that is not contiguous is copied.
         """
-        block, count = self.block, len(self._blocks)
-        streams: dict[str, Any] = {}
+        block, streams = self.block, dict[str, Argument]()
         for name, tensors in loaded.inputs.items():
             parts = list(map(tensors.__getitem__, block.members))
             if not reaches(parts, block.sizes, block.device):
@@ -148,6 +155,11 @@ class Table(Launch):
             streams["param"] = self._flat_weights or list(map(Tensor.contiguous, block.weights))
             if self._rounding:
                 streams[ROUNDING] = self._rounding
+        return self._completed(streams, loaded)
+
+    def _completed(self, streams: dict[str, Argument], loaded: _Loaded) -> dict[str, Argument]:
+        """Adds the loss, the noise, and a place for the output."""
+        block, count = self.block, len(self._grid.sizes)
         if loaded.last and not loaded.weights:
             streams["out"] = [torch.empty(0, dtype=block.dtype, device=block.device)]
         if loaded.loss is not None:
@@ -220,3 +232,58 @@ class Table(Launch):
     def _noise_starts(self) -> Tensor:
         starts = [start for own in self._blocks for start in own.state.noise_starts or ()]
         return dither.positions(starts, self.block.device)
+
+
+class RowsTable(Table):
+    """The launch of a parameter whose update is sparse. Each row of that counts as a tensor.
+
+    An accelerator runs it eagerly, on copies of the rows, since the host does not know which they
+    are.
+    """
+
+    def __init__(self, launch: Launch, updates: Tensors) -> None:
+        super().__init__([launch])
+        update = updates[launch.block.members[0]]
+        assert update is not None
+        self._updates, self._rows = updates, update.indices()[0]
+        self._width = math.prod(update.shape[1:])
+        self.block = Rows(self.block, update)
+        self._grid = Grid([self._width] * len(self._rows), update.device)
+        in_place = bool(self._flat_weights or not self.block.weights)
+        self._compiles &= update.is_cpu and in_place and self.block.size > 0
+
+    def _picked(self, whole: Tensor) -> Picked:
+        return Picked(whole.view(-1, self._width), self._rows.numpy())
+
+    def _divided(self, flat: Tensor) -> Argument:
+        return flat.view(-1, self._width)
+
+    def _state_arguments(self) -> list[Argument]:
+        return list(map(self._picked, flattened(self._slots(self._launches[0]))))
+
+    def _gathered(self, loaded: _Loaded) -> dict[str, Argument] | None:
+        block, streams = self.block, dict[str, Argument]()
+        for name, tensors in loaded.inputs.items():
+            own = tensors[block.members[0]]
+            sparse = own.is_sparse
+            values, sizes = (own.values(), block.sizes) if sparse else (own, self._blocks[0].sizes)
+            if not (reaches([values], sizes, block.device) and values.is_contiguous()):
+                return None
+            streams[name] = self._divided(values) if sparse else self._picked(values)
+        if loaded.weights:
+            streams["param"] = self._picked(block.weights[0])
+            if self._rounding:
+                streams[ROUNDING] = self._picked(self._rounding[0])
+        return self._completed(streams, loaded)
+
+    def _one_by_one(
+        self, loaded: _Loaded, totals: Sequence[Tensor], pause: Pause | None
+    ) -> list[Any]:
+        [launch] = self._launches[0].on_rows(self._updates)
+        launch.load(*loaded)
+        return launch.run(totals, pause)
+
+    @cached_property
+    def _noise_starts(self) -> Tensor:
+        [start] = self._blocks[0].state.noise_starts or ()
+        return (start + self._width * torch.arange(len(self._rows), device="cpu")).int()

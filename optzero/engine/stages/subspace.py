@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +51,10 @@ class Subspace(DerivedObjective):
     @cached_property
     def params(self) -> Sequence[Tensor]:
         self._need_params()
-        return self.space.filled(self._view.down(self.parent.params))
+        params: Any = self._view.down(self.parent.params)
+        # A choice of parameters stays in their own dtype, which saves a copy of 16-bit weights.
+        chosen = not self._view.projection and all(own is not None for own in params)
+        return list(params) if chosen else self.space.filled(params)
 
     @cached_property
     def grads(self) -> Tensors:

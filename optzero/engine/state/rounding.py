@@ -27,9 +27,6 @@ class Rounding(NamedTuple):
     noise: Tensor | None = None
     """For each entry, an integer from `dither.noise`. It is used if there is no `error`."""
 
-    def copy(self) -> "Rounding":
-        return self if self.error is None else self._replace(error=self.error.clone())
-
 
 def store(target: Tensor, values: Tensor, noise: Tensor | None) -> None:
     """`target.copy_(values)`. Given `noise`, a 16-bit target is rounded stochastically."""

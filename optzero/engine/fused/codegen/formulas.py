@@ -2,7 +2,7 @@
 
 A formula's fields are the operation's arguments, by their names in torch's schema, the `CONSTANTS`,
 and three words that each language spells its own way: `where`, `abs`, and `math` for its library.
-Each language also defines `add`, `maximum`, `minimum`, `divide` and `root`.
+Each language also defines `add`, `maximum`, `minimum`, `divide`, `root` and `sign`.
 """
 
 import math
@@ -19,7 +19,6 @@ CONSTANTS = {"zero": 0, "half": 0.5, "one": 1, "inf": math.inf, "all_bits": -1}
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "mul": "*"}
 _SIGNS |= {"and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>"}
 _SIGNS |= {"left_shift": "<<", "right_shift": ">>"}
-_SIGN = "{where}({self} > 0, {one}, {zero}) - {where}({self} < 0, {one}, {zero})"
 
 # By torch's name without `bitwise_` or `logical_`.
 FORMULAS = {
@@ -53,9 +52,9 @@ FORMULAS = {
     "round": "{math}rint({self})",
     "rsqrt": "divide({one}, root({self}))",
     "rsub": "{other} - {alpha} * {self}",
-    "sgn": _SIGN,
+    "sgn": "sign({self})",
     "sigmoid": "divide({one}, {one} + {math}exp({self} * -1))",
-    "sign": _SIGN,
+    "sign": "sign({self})",
     "sqrt": "root({self})",
     "sub": "{self} - {alpha} * {other}",
     "where": "{where}({condition}, {self}, {other})",

@@ -41,15 +41,20 @@ INLINE double absolute(double a) { return __builtin_fabs(a); }
 INLINE float root(float a) { return __builtin_sqrtf(a); }
 INLINE double root(double a) { return __builtin_sqrt(a); }
 
-// As in torch, a NaN on either side gives NaN.
-template <class T> INLINE T maximum(T a, T b) { return where(a != a, a, where(a > b, a, b)); }
-template <class T> INLINE T minimum(T a, T b) { return where(a != a, a, where(a < b, a, b)); }
+// As in torch, a NaN on either side gives NaN. Setting all bits is quicker than a second `where`.
+template <class T> INLINE T or_nan(T value, T) { return value; }
+INLINE float or_nan(float value, float a) { return bits<float>(bits<int32>(value) | -(a != a)); }
+INLINE double or_nan(double value, double a) { return where(a != a, a, value); }
+template <class T> INLINE T maximum(T a, T b) { return or_nan(where(a > b, a, b), a); }
+template <class T> INLINE T minimum(T a, T b) { return or_nan(where(a < b, a, b), a); }
 
 template <class To, class From> INLINE To to(From value) { return static_cast<To>(value); }
 
 // GCC 12 has no vector form of the plain cast.
 template <> inline float to(bool value) { return bits<float>(-int32(value) & bits<int32>(1.0f)); }
 template <> inline double to(bool value) { return bits<double>(-int64(value) & bits<int64>(1.0)); }
+
+template <class T> INLINE T sign(T a) { return to<T>(a > 0) - to<T>(a < 0); }
 
 template <> inline float to(bfloat16 value) { return bits<float>(unsigned(value) << 16); }
 

@@ -31,6 +31,10 @@ def divide(a, b):
     return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
 
 @triton.jit
+def sign(a):
+    return (a > 0).to(a.dtype) - (a < 0).to(a.dtype)
+
+@triton.jit
 def root(a):
     return tl.sqrt_rn(a) if a.dtype == tl.float32 else tl.sqrt(a)
 """
