@@ -5,12 +5,10 @@ python -m scripts.benchmarks.footprint [state] [temporary] [scaling] [startup] [
 
 import compileall
 import gc
-import os
 import re
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -79,13 +77,11 @@ def scaling() -> None:
     print(f"time per node, 200 ClipNorms over 20: {times['200'] / times['20'] / 10:.2f}")
 
 
-def _in_new_process(before: str, timed: str, **environment: str) -> float:
+def _in_new_process(before: str, timed: str) -> float:
     code = (
         f"import time\n{before}\nt = time.perf_counter()\n{timed}\nprint(time.perf_counter() - t)"
     )
-    return float(
-        subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment)
-    )
+    return float(subprocess.check_output([sys.executable, "-c", code]))
 
 
 def startup() -> None:
@@ -106,12 +102,7 @@ def startup() -> None:
         "import optzero; from scripts.benchmarks.models import parameters\n"
         "optimizer = optzero.build(parameters('transformer', 'cpu'), preset='adamw')"
     )
-    with tempfile.TemporaryDirectory() as cache:
-        for kind in ("cold", "cached"):
-            first = _in_new_process(
-                build, "optimizer.step()", TORCHINDUCTOR_CACHE_DIR=cache, TMPDIR=cache
-            )
-            print(f"first compiled step, {kind}: {first:.1f} s")
+    print(f"first compiled step: {_in_new_process(build, 'optimizer.step()'):.1f} s")
 
 
 def long() -> None:

@@ -178,11 +178,15 @@ SPECIAL: dict[str, Row] = {
     "adamw": _ADAMW,
     "sgd": Row(fused("SGD"), {"preset": "sgd"}),
     "sgd with momentum": Row(fused("SGD", momentum=0.9), {"preset": "sgd", "momentum": 0.9}),
+    "sgd, bfloat16, stochastic": Row(
+        from_torch("SGD"), {"preset": "sgd", "rounding": "stochastic"}, dtype=torch.bfloat16
+    ),
     "adagrad": Row(fused("Adagrad"), {"preset": "adagrad"}),
     "adamw, bfloat16 weights": _BFLOAT16,
     "adamw, all bfloat16": _adamw(_BFLOAT16, state_dtype="bfloat16", rounding="stochastic"),
     "adamw_8bit": Row(fused("AdamW"), {"preset": "adamw_8bit"}),
     "adamw, 500 tensors": _MANY,
+    "adamw, 500 tensors, compiled": _adamw(_MANY, compile=True),
     "adamw, 400 tensors, changing": _adamw(
         Row({"torch": peer("torch.optim.AdamW")}, model="400 tensors", changing=True)
     ),

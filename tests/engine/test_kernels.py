@@ -176,21 +176,55 @@ def test_a_monitor_sees_what_it_does_on_the_eager_path(device):
     assert launches and norms and {name: ours[name] for name in norms} == pytest.approx(norms)
 
 
-def test_sparse_gradients_move_only_their_rows(device):
-    def run(**options):
-        table, bias = params = start(shapes=[(300, 64), (64,)])
-        optimizer = optzero.build(params, preset="sparse_adam", **options)
-        for step in range(2):
-            optimizer.zero_grad()
-            rows = functional.embedding(torch.tensor([step, 7]), table, sparse=True)
-            (rows + bias).square().sum().backward()
+SPARSE = {
+    "float32": (torch.float32, {}),
+    "compensated": (torch.bfloat16, {}),
+    "stochastic": (torch.bfloat16, {"rounding": "stochastic", "state_dtype": "bfloat16"}),
+}
+
+
+@pytest.mark.parametrize("layout", [torch.clone, transposed], ids=["rows", "columns"])
+@pytest.mark.parametrize("name", SPARSE)
+def test_sparse_gradients_move_only_their_rows(name, layout, device):
+    dtype, config = SPARSE[name]
+
+    def run(make):
+        table, bias = start(dtype, [(300, 70), (70,)])
+        table = layout(table.detach()).requires_grad_()
+        optimizer = make([table, bias])
+        for rows in ([299, 7, 7], [], [0, 7]):
+            table.grad = bias.grad = None
+            found = functional.embedding(torch.tensor(rows).long(), table, sparse=True)
+            (found + bias.detach()).square().sum().backward()
+            bias.grad = torch.ones_like(bias)
             optimizer.step()
-        return params
+        return table
+
+    build = partial(optzero.build, preset="sparse_adam", lr=0.1, **config)
+    with device(compiles=False) as launches:
+        ours = run(partial(build, compile=True))
+    assert launches[-1].table[:, 1].tolist() == [70] * (2 if layout is torch.clone else 1)
+    torch.testing.assert_close(ours, run(partial(build, compile=False)), rtol=0, atol=1e-6)
+    assert (ours != start(dtype, [(300, 70)])[0]).any(1).nonzero()[:, 0].tolist() == [0, 7, 299]
+
+
+def test_a_trial_point_of_16_bit_weights_is_that_of_the_eager_path(device):
+    def points(**options):
+        params, seen = start(torch.bfloat16), []
+        optimizer = optzero.build(params, chain=[{"SAM": 1.0}], lr=0.01, **options)
+
+        def closure():
+            seen.append(torch.cat([param.detach().flatten() for param in params]))
+            return sum(param.float().square().sum() for param in params)
+
+        for _ in range(3):
+            optimizer.step(closure)
+        return torch.stack(seen)
 
     with device(compiles=False) as launches:
-        ours = run(compile=True)
-    assert launches[-1].table[:, 1].tolist() == [64]
-    torch.testing.assert_close(ours, run(compile=False))
+        ours = points(compile=True)
+    assert len(launches) >= 3 * 2 and not torch.equal(ours[0], ours[1])
+    assert torch.equal(ours, points(compile=False))
 
 
 def test_an_operation_without_a_formula_is_named_and_other_chains_still_compile(device):

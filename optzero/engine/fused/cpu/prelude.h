@@ -33,6 +33,12 @@ INLINE void fetch_ahead(const void* row, int bytes) {
 template <class To, class From> INLINE To bits(From value) { return __builtin_bit_cast(To, value); }
 
 template <class T> INLINE T where(bool condition, T a, T b) { return condition ? a : b; }
+// With masks, GCC cannot turn a chain of these into branches, which it might not undo.
+INLINE float where(bool condition, float a, float b) {
+  int32 mask = -int32(condition);
+  return bits<float>((bits<int32>(a) & mask) | (bits<int32>(b) & ~mask));
+}
+
 template <class T> INLINE T add(T a, T b) { return a + b; }
 template <class T> INLINE T divide(T a, T b) { return a / b; }
 template <class T> INLINE T absolute(T a) { return a < 0 ? -a : a; }
