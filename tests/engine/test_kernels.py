@@ -67,7 +67,8 @@ def test_every_pointwise_node_has_a_kernel(node, device):
 
 SPECIAL = [0.0, -0.0, 0.3, -0.7, 1.0, 2.5, -3.5, 1e-30, math.inf, -math.inf, math.nan]
 UNARY = formulas.UNARY + " abs neg sign sgn round rsqrt sqrt reciprocal relu sigmoid nan_to_num"
-BINARY = formulas.BINARY + " pow div fmax fmin maximum minimum eq ne lt le gt ge"
+UNARY += " signbit"
+BINARY = formulas.BINARY + " remainder pow div fmax fmin maximum minimum eq ne lt le gt ge"
 OPERATIONS = [
     *(lambda a, b, name=name: getattr(a, name)() for name in UNARY.split()),
     *(getattr(torch, name) for name in BINARY.split()),
@@ -82,6 +83,9 @@ OPERATIONS = [
     lambda a, b: a.addcdiv(a, b, value=2).addcmul(a, b, value=3).sub(b, alpha=0.5),
     lambda a, b: a.masked_fill(b < 0, 2).where(a != b, torch.full_like(a, 7)),
     lambda a, b: a * torch.tensor(0.25) + b.where(a > 0, torch.tensor(3.0, device=a.device)),
+    lambda a, b: torch.maximum(own := a.clone(), b, out=own).add_(own),
+    lambda a, b: a // b + a.div(b, rounding_mode="floor"),
+    lambda a, b: a.div(b, rounding_mode="trunc"),
     # These have no formula of their own, and torch breaks them into those that do.
     lambda a, b: functional.softplus(a) + functional.softshrink(b) + functional.silu(a),
     lambda a, b: torch.logaddexp(a, b),

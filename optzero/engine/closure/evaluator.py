@@ -112,11 +112,17 @@ class Evaluator:
         leaves, statistics = self.info.leaves, self.info.statistics()
         grads, random = [leaf.grad for leaf in leaves], self._random_state()
         saved = [buffer.clone() for buffer in statistics]
+        addresses = list(map(Tensor.data_ptr, self.info.data))
         try:
             self._set_random_state(self._random)
             _zero_anew([leaf for leaf, grad in zip(leaves, grads, strict=True) if grad is not None])
             with self.placed(values):
                 found = self._call(backward, keep_graph)
+            if addresses != list(map(Tensor.data_ptr, self.info.data)):  # The step holds them.
+                raise RuntimeError(
+                    "The closure moved a parameter's memory when it was called "
+                    "again. Call share_memory_, or resize a storage, between steps."
+                )
             if not self.info.replicas.alone:  # DDP may keep gradients in its own buffers.
                 found.grads = [None if grad is None else grad.clone() for grad in found.grads]
             return found

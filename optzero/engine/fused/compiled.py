@@ -49,12 +49,17 @@ def has_kernels(device: torch.device) -> bool:
 def reaches(tensors: Sequence[Any], sizes: list[int], device: torch.device) -> bool:
     """Whether these are plain tensors of these sizes on a device. A kernel cannot check that.
 
-    A subclass may wrap its values, and autograd keeps some zeros in no memory at all.
+    A subclass may wrap its values. Autograd keeps some zeros in no memory at all, and leaves some
+    negations to be done when the values are read.
     """
     if not _PLAIN.issuperset(map(type, tensors)) or set(map(_device, tensors)) != {device}:
         return False
     stored = all(map(Tensor.data_ptr, compress(tensors, sizes))) or device.type == "meta"
-    return stored and list(map(Tensor.numel, tensors)) == sizes
+    return (
+        stored
+        and not any(map(Tensor.is_neg, tensors))
+        and list(map(Tensor.numel, tensors)) == sizes
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """What a plan is made of: the numbers of a step, and the launches that run nodes on blocks."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from optzero.engine.state.dither import Dither
 from optzero.engine.state.hyperparameters import Hyperparameters, Site
 from optzero.engine.state.numbers import Numbers, coefficient_state, coefficients_of
 from optzero.engine.state.rounding import ROUNDING
+
+_dtype = attrgetter("dtype")
 
 
 class Group:
@@ -202,7 +205,7 @@ class Launch:
 
     def _pass(self, slots: Slots, streams: dict[str, Tensor], totals: Sequence[Tensor]) -> Pass:
         group, dtype = self.group, self.block.dtype
-        narrow = group.narrow or streams["update"].dtype != dtype
+        narrow = group.narrow or {dtype} != set(map(_dtype, streams.values()))
         values = self.coefficients.values
         return Pass(group.fused, group.nodes, values, slots, streams, totals, dtype, narrow)
 

@@ -25,6 +25,7 @@ from optzero.engine.state.rounding import ROUNDING
 from optzero.engine.torch_compat import copy_all
 from optzero.linalg.memory import empty
 
+_MOST_COPIED = 2**20  # Entries that a CPU copies at once. With more, it takes the tensors in turn.
 _dtype = attrgetter("dtype")
 
 
@@ -78,6 +79,9 @@ class Table(Launch):
         plain = all(type(slot) is Tensor for own in blocks for slot in own.state.tensors())
         plain = plain and (not block.weights or reaches(block.weights, block.sizes, block.device))
         self._compiles = plain and block.size > 0
+        self._may_split = (
+            block.device.type == "cpu" and len(blocks) > 1 and block.size > _MOST_COPIED
+        )
         self._grid = Grid(block.sizes, block.device)
         places: dict[Any, int] = {}
         self._places = [places.setdefault(own.coefficients, len(places)) for own in self._launches]
@@ -105,10 +109,12 @@ class Table(Launch):
     def run(self, totals: Sequence[Tensor], pause: Pause | None) -> list[Any]:
         block, loaded, self._loaded = self.block, self._loaded, None
         assert loaded is not None
+        if self._may_split and self._entries_to_copy(loaded) > _MOST_COPIED:
+            return self._in_turn(self._singles, loaded, totals, pause)
         streams = self._gathered(loaded) if self._compiles else None
         call = streams and self._call_on(streams, totals, loaded.last)
         if not (streams and call):
-            return self._one_by_one(loaded, totals, pause)
+            return self._without_kernel(loaded, totals, pause)
 
         count, out = len(self._grid.sizes), []
         if "out" in streams:
@@ -131,6 +137,18 @@ class Table(Launch):
             copy_all(*zip(*(pair for pair in pairs if pair[0] is not pair[1]), strict=True))
         return results or out
 
+    def _entries_to_copy(self, loaded: _Loaded) -> int:
+        """How many entries a kernel cannot read where they lie, for their strides or dtype."""
+        block, count = self.block, 0
+        for parts in (block.weights, *map(self._own, loaded.inputs.values())):
+            mixed = len(set(map(_dtype, parts))) > 1
+            for own, size in zip(parts, block.sizes, strict=False):
+                count += size * (not own.is_contiguous() or (mixed and own.dtype != block.dtype))
+        return count
+
+    def _own(self, tensors: Sequence[Any]) -> list[Tensor]:
+        return list(map(tensors.__getitem__, self.block.members))
+
     def _divided(self, flat: Tensor) -> Argument:
         return list(flat.split_with_sizes(self.block.sizes))
 
@@ -145,7 +163,7 @@ class Table(Launch):
         """
         block, streams = self.block, dict[str, Argument]()
         for name, tensors in loaded.inputs.items():
-            parts = list(map(tensors.__getitem__, block.members))
+            parts = self._own(tensors)
             if not reaches(parts, block.sizes, block.device):
                 return None
             if len(set(map(_dtype, parts))) > 1:
@@ -199,24 +217,33 @@ class Table(Launch):
         own = {key: values[0] for key, values in state.scalars.items()}
         return launch.arranged(state.slots, {**own, **self.scalars})
 
-    def _one_by_one(
+    def _without_kernel(
         self, loaded: _Loaded, totals: Sequence[Tensor], pause: Pause | None
     ) -> list[Any]:
-        """What `run` gives, from each parameter's own eager launch."""
+        return self._in_turn(self._launches, loaded, totals, pause)
+
+    def _in_turn(
+        self, each: Sequence[Launch], loaded: _Loaded, totals: Sequence[Tensor], pause: Pause | None
+    ) -> list[Any]:
+        """What `run` gives, from a launch for each parameter."""
         results = []
-        for place, launch in enumerate(self._launches):
+        for place, launch in enumerate(each):
             launch.load(*loaded)
             its = [own[:, place] if own.ndim == 2 else own for own in totals]
             results.append(launch.run(its, pause))
-            for key, value in launch.scalars.items():
+            for key, value in launch.scalars.items() if launch.block.size else ():
                 self.scalars[key].copy_(value)
         if isinstance(pause, Measure) and pause.tensorwise:
             pairs = zip(results, self._blocks, strict=True)
-            each = [
+            found = [
                 folded(own or [nothing(pause, block)], pause.kind == "max") for own, block in pairs
             ]
-            return [torch.stack(each, 1)]
+            return [torch.stack([own.view(-1) for own in found], 1)]
         return [piece for own in results for piece in own]
+
+    @cached_property
+    def _singles(self) -> list[Launch]:
+        return [Table([own]) for own in self._launches]
 
     @cached_property
     def _flat_weights(self) -> tuple[Tensor, ...]:
@@ -247,6 +274,13 @@ class RowsTable(Table):
         assert update is not None
         self._updates, self._rows = updates, update.indices()[0]
         self._width = math.prod(update.shape[1:])
+        if update.is_cpu:  # Torch does not check a sparse tensor's indices, and nor can a kernel.
+            outside = self._rows[(self._rows < 0) | (self._rows >= len(update))]
+            if len(outside):
+                raise IndexError(
+                    f"{launch.block.params[0].name} has {len(update)} rows, and its sparse "
+                    f"gradient has row {int(outside[0])}. Correct that gradient's indices."
+                )
         self.block = Rows(self.block, update)
         self._grid = Grid([self._width] * len(self._rows), update.device)
         in_place = bool(self._flat_weights or not self.block.weights)
@@ -276,7 +310,7 @@ class RowsTable(Table):
                 streams[ROUNDING] = self._picked(self._rounding[0])
         return self._completed(streams, loaded)
 
-    def _one_by_one(
+    def _without_kernel(
         self, loaded: _Loaded, totals: Sequence[Tensor], pause: Pause | None
     ) -> list[Any]:
         [launch] = self._launches[0].on_rows(self._updates)

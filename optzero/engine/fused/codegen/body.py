@@ -6,11 +6,12 @@ blocked form therefore changes nothing.
 """
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
@@ -22,7 +23,10 @@ from optzero.engine.state.rounding import LOW_PRECISION
 TRACED_SIZE = 2**20
 """The entries of a traced pass. A value's size shows whether it has a number for each of them."""
 
-_TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "isinf", "isnan")
+_LONGEST = 600  # In lines. A compiler's time grows faster than their number.
+_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_DTYPES |= {*LOW_PRECISION, torch.float32, torch.float64}
+_TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "isinf", "isnan", "signbit")
 _ON_BITS = ("and", "or", "not")
 _REDUCTIONS = {"sum": "add", "max": "maximum", "amax": "maximum", "amin": "minimum"}
 _VIEWS = ("alias", "detach", "expand", "lift_fresh", "squeeze", "unsafe_view", "unsqueeze", "view")
@@ -105,6 +109,8 @@ class Body:
 
     def cast(self, value: Any, dtype: torch.dtype) -> str:
         """An expression for a value, or for a Python number, in a dtype."""
+        if lacking := {dtype, getattr(value, "dtype", dtype)} - _DTYPES:
+            raise Unsupported(f"There is no kernel for {lacking.pop()}.")
         if isinstance(value, int | float):
             wide = torch.float32 if dtype in LOW_PRECISION else dtype
             number = bool(value) if dtype is torch.bool else value
@@ -120,6 +126,8 @@ class Body:
         return f"({name} != 0)" if dtype is torch.bool else self._language.converted(name, dtype)
 
     def _assigned(self, expression: str, dtype: torch.dtype, fold: Fold | None = None) -> Value:
+        if len(self.lines) == _LONGEST:
+            raise Unsupported(f"It has over {_LONGEST} operations, which take too long to compile.")
         self.lines.append(Line(f"v{len(self.lines)}", dtype, expression, fold))
         return Value(self.lines[-1].name, dtype)
 
@@ -134,11 +142,12 @@ class Body:
         given = node.normalized_arguments(module, normalize_to_only_use_kwargs=True)
         if given and isinstance(node.meta["val"], torch.Tensor):
             named = {("self" if key == "input" else key): own for key, own in given.kwargs.items()}
+            named.pop("out", None)
             found = self._operation(node, name.strip("_"), named)
         if found is None:
             raise Unsupported(f"There is no kernel for its operation {node.target}.")
-        if name.endswith("_") and not name.startswith("__"):  # In place.
-            changed = self._values[node.all_input_nodes[0]]
+        if "out" in node.kwargs or (name.endswith("_") and not name.startswith("__")):
+            changed = self._values[cast(fx.Node, node.kwargs.get("out", node.args[0]))]
             changed.name = found.name
             return changed
         return found
@@ -187,8 +196,9 @@ class Body:
         """The result of one of the formulas, computed in the dtype that torch would use."""
         formula = formula_of(name, named)
         used = [key for key in named if f"{{{key}}}" in formula]
-        options = named.keys() - {*used, "alpha", "exponent"}
-        if not formula or any(named[key] is not None for key in options):
+        options = named.keys() - {*used, "alpha", "exponent", "rounding_mode"}
+        fields = set(re.findall(r"{(\w+)}", formula)) - {*CONSTANTS, *self._language.words}
+        if not formula or fields != set(used) or any(named[key] is not None for key in options):
             return None
         wide = dtype
         if name not in ("where", "masked_fill") and not name.startswith("logical"):

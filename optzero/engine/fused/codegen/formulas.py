@@ -19,6 +19,8 @@ CONSTANTS = {"zero": 0, "half": 0.5, "one": 1, "inf": math.inf, "all_bits": -1}
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "mul": "*"}
 _SIGNS |= {"and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>"}
 _SIGNS |= {"left_shift": "<<", "right_shift": ">>"}
+_REST = "{math}fmod({self}, {other})"
+_OVERSHOT = f"{_REST} * sign({{other}}) < 0"  # Whether a quotient cut towards zero is too large.
 
 # By torch's name without `bitwise_` or `logical_`.
 FORMULAS = {
@@ -33,6 +35,8 @@ FORMULAS = {
     "clamp_max": "minimum({self}, {max})",
     "clamp_min": "maximum({self}, {min})",
     "div": "divide({self}, {other})",
+    "floor_divide": "{where}({other} == 0, divide({self}, {other}), {math}rint(divide({self} - "
+    f"{_REST}, {{other}})) - {{where}}({_OVERSHOT}, {{one}}, {{zero}}))",
     "fmax": "{where}(({self} > {other}) | ({other} != {other}), {self}, {other})",
     "fmin": "{where}(({self} < {other}) | ({other} != {other}), {self}, {other})",
     "isinf": "{abs}({self}) == {inf}",
@@ -49,12 +53,14 @@ FORMULAS = {
     "pow": "{math}pow({self}, {exponent})",
     "reciprocal": "divide({one}, {self})",
     "relu": "maximum({self}, {zero})",
+    "remainder": f"{_REST} + {{where}}({_OVERSHOT}, {{other}}, {{zero}})",
     "round": "{math}rint({self})",
     "rsqrt": "divide({one}, root({self}))",
     "rsub": "{other} - {alpha} * {self}",
     "sgn": "sign({self})",
     "sigmoid": "divide({one}, {one} + {math}exp({self} * -1))",
     "sign": "sign({self})",
+    "signbit": "{math}copysign({one}, {self}) < 0",
     "sqrt": "root({self})",
     "sub": "{self} - {alpha} * {other}",
     "where": "{where}({condition}, {self}, {other})",
@@ -81,8 +87,10 @@ def _short(name: str) -> str:
 def formula_of(name: str, arguments: Mapping[str, Any]) -> str:
     """An operation's formula for these arguments, or an empty one."""
     formula = FORMULAS.get(_short(name), "")
-    if name == "pow" and isinstance(arguments["exponent"], int | float):
+    if name == "pow" and isinstance(arguments.get("exponent"), int | float):
         return _POWERS.get(arguments["exponent"], formula)
+    if mode := arguments.get("rounding_mode"):
+        return FORMULAS["floor_divide"] if mode == "floor" else f"{{math}}trunc({formula})"
     if name == "clamp" and None in (arguments["min"], arguments["max"]):
         return FORMULAS["clamp_max" if arguments["min"] is None else "clamp_min"]
-    return formula.replace("{alpha} * ", "") if arguments.get("alpha") == 1 else formula
+    return formula.replace("{alpha} * ", "") if arguments.get("alpha", 1) == 1 else formula
