@@ -240,3 +240,12 @@ def test_a_long_sum_keeps_its_digits():
     param.grad = torch.full_like(param, 0.1)
     optzero.build([param], chain=[{"Normalize": {"tensorwise": True}}], lr=1).step()
     assert param[-1].item() == pytest.approx(-(2**-12), rel=5e-7)
+
+
+@pytest.mark.parametrize("preset", ["adopt", "adan", "mars"])
+def test_the_check_of_a_kernel_allows_for_codes_near_zero(preset):
+    ours, eager = (
+        advance(*make("cpu", preset=preset, state_dtype="int8", compile=compiled), range(3))
+        for compiled in (True, False)
+    )
+    assert ((ours - eager).abs() > 1e-5).float().mean() < 1e-3

@@ -24,7 +24,7 @@ from optzero.engine.fused.codegen.formulas import has_formula
 from optzero.engine.fused.passes import FusedNode, Pass
 from optzero.engine.fused.scalars import TensorsAsNumbers, hoist_numbers, padded
 from optzero.engine.lists import each_operand, flattened
-from optzero.engine.state.codes import BLOCK, SCALE, encoded
+from optzero.engine.state.codes import BLOCK, SCALE, encoded, read
 
 K = TypeVar("K")
 
@@ -159,17 +159,30 @@ def compare(
     eager = refilled(example, iter(before))
     if last:
         eager.finish()
-    elif result is not None:
-        after, before = [*after, result], [*before, eager.measure()]
-    for found, expected in zip(after, before, strict=True) if not after[0].is_meta else ():
-        allowed = 2.0  # A code, and its scale, may each round the other way.
+    pairs = list(zip(_values(refilled(example, iter(after))), _values(eager), strict=True))
+    if not last and result is not None:
+        pairs.append(((result, 0.0), (eager.measure(), 0.0)))
+    for (found, _), (expected, share) in pairs if not after[0].is_meta else ():
+        allowed = 0.0
         if expected.is_floating_point():
             largest = float(expected.nan_to_num(0, 0, 0).abs().max())
             allowed = max(1e-3, 2 * torch.finfo(expected.dtype).eps) * max(largest, _TYPICAL / 10)
-        close = found.float().isclose(expected.float(), rtol=0, atol=allowed, equal_nan=True)
+        close = found.float().isclose(expected.float(), rtol=share, atol=allowed, equal_nan=True)
         # In a rare entry, a sign or a comparison may fall the other way.
         if (wrong := int((~close).sum())) > close.numel() // 300:
             raise ArithmeticError(f"{wrong} of {close.numel()} values differ from the eager path's")
+
+
+def _values(run: Pass) -> Iterator[tuple[Tensor, float]]:
+    """Each tensor's values, with the share by which they may be off: a code may be the next one."""
+    for own in (*run.slots, run.streams):
+        for name, value in own.items():
+            tensors = flattened([{name: value}])
+            if name + SCALE in own:
+                scales = flattened([{name: own[name + SCALE]}])
+                yield from ((read(*pair), 0.13) for pair in zip(tensors, scales, strict=True))
+            elif not name.endswith(SCALE):
+                yield from ((tensor, 0.0) for tensor in tensors)
 
 
 class Form:
