@@ -100,5 +100,6 @@ class SophiaH(UsesHessian, WholeVector):
             state.diagonal = total
 
     def apply(self, update: Tensor, state: WholeVectorState) -> Tensor:
-        divisor = torch.mul(state.diagonal, self.gamma, out=linalg.empty_like(update))
-        return torch.div(state.mean, divisor.clamp_(min=self.eps), out=divisor).clamp_(-1, 1)
+        out, zero = linalg.empty_like(update), update.new_zeros(())
+        divisor = torch.clamp(state.diagonal, min=self.eps / self.gamma, out=out)
+        return torch.addcdiv(zero, state.mean, divisor, value=1 / self.gamma, out=out).clamp_(-1, 1)

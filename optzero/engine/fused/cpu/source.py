@@ -1,7 +1,8 @@
 """Writes the C++ kernel of a traced pass, as plain loops that the compiler runs in vectors.
 
 Each line goes into the outermost loop that it can: that over programs, over a program's rows, or
-over a row's entries. A line that needs the total of a row waits for a further such loop.
+over a row's entries. A line that needs the total of a row waits for a further such loop,
+and so does one at the end of a long chain of steps.
 """
 
 import re
@@ -45,6 +46,7 @@ _ACCESS = {
 }
 _NO_VECTOR_FORM = ("ceil", "copysign", "floor", "fmod", "rint", "trunc")  # In glibc.
 _CACHE_LINE = 64
+_DEEPEST = 10  # A processor cannot overlap the turns of a loop whose steps make a longer chain.
 
 # The places of lines, in their order. Odd ones from `_ROW` on are in the loop over rows, and each
 # even one after them is a loop over entries.
@@ -117,6 +119,7 @@ class _Loops:
         self._statements: dict[int, list[str]] = defaultdict(list)
         self._places = {"entry": _ENTRY}
         self._types: dict[str, str] = {}
+        self._depths: dict[str, int] = {}  # How many steps of its own loop lead to a value.
         self._kept: dict[str, str] = {}  # The types of the values that a later loop reads.
 
     @property
@@ -127,10 +130,15 @@ class _Loops:
     def add(self, line: Line, earliest: int = _PROGRAM) -> None:
         """Computes a value as early as those that it uses are known."""
         name, kind, expression, fold = line.name, type_name(line.dtype), line.expression, line.fold
-        used = [self._places[own] for own in _NAME.findall(expression)]
+        names = _NAME.findall(expression)
+        used = [self._places[own] for own in names]
         place = max([earliest, *used])
         if fold or any(map(_is_over_entries, used)):
             place = max(_ENTRY, place + place % 2)
+            depths = (self._depths.get(own, 0) for own in names if self._places[own] == place)
+            self._depths[name] = max(depths, default=0) + (expression not in names)
+            if self._depths[name] > _DEEPEST:
+                place, self._depths[name] = place + 2, 1
         if fold is None:
             self.put(place, f"const {kind} {name} = {expression};")
         elif fold.by_rows:
