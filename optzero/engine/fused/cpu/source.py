@@ -1,8 +1,8 @@
 """Writes the C++ kernel of a traced pass, as plain loops that the compiler runs in vectors.
 
 Each line goes into the outermost loop that it can: that over programs, over a program's rows, or
-over a row's entries. A line that needs the total of a row waits for a further such loop,
-and so does one at the end of a long chain of steps.
+over a row's entries. A line that needs the total of a row waits for a further such loop, and so
+does one at the end of a long chain of steps.
 """
 
 import re
