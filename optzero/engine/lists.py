@@ -1,4 +1,4 @@
-"""Divides and combines lists of parameters, or of their tensors."""
+"""Divides, copies and combines lists of parameters, or of their tensors."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from optzero.core.space import Tensors
+from optzero.engine.torch_compat import copy_all
+from optzero.linalg.memory import all_empty_like
 
 T = TypeVar("T")
 
@@ -47,6 +49,12 @@ def chunked(items: Iterable[T], size: Callable[[T], int], limit: int) -> list[li
         chunks[-1].append(item)
         room -= size(item)
     return chunks
+
+
+def copies(tensors: list[Tensor]) -> list[Tensor]:
+    made = all_empty_like(tensors)
+    copy_all(made, tensors)
+    return made
 
 
 def added(parts: Iterable[Tensors], count: int) -> Tensors:

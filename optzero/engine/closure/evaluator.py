@@ -1,10 +1,9 @@
 """Calls the closure at any point, and leaves the model as it found it."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import compress
 from typing import Any, Protocol
 
 import torch
@@ -14,11 +13,11 @@ from optzero.core.objective import Objective
 from optzero.core.space import Space
 from optzero.engine.closure.call import Call, call, takes_backward
 from optzero.engine.distributed import Ranks
-from optzero.engine.fused.stepping import subtracted_by_kernel
-from optzero.engine.lists import grouped
+from optzero.engine.fused.stepping import Step, try_steps
+from optzero.engine.lists import copies
 from optzero.engine.run_info import RunInfo
 from optzero.engine.state.params import Param
-from optzero.engine.state.rounding import Rounding, subtract
+from optzero.engine.state.rounding import Rounding
 from optzero.engine.state.store import Store
 from optzero.engine.torch_compat import copy_all
 from optzero.linalg.memory import all_empty_like
@@ -149,25 +148,14 @@ class Evaluator:
     @cached_property
     def origin(self) -> list[Tensor]:
         """A copy of the parameters as they were when the step began."""
-        return _copies(self.info.data)
+        return copies(self.info.data)
 
     def after(self, step: Tensor, active: Sequence[bool]) -> list[Tensor]:
         """The values, rounding included, that the parameters would have after `step`."""
-        info, values = self.info, _copies(self.origin)
-        updates = info.space.unflatten(step)
-        ways = {index: info.rounding(index) for index in compress(range(len(values)), active)}
-        errors = {index: way.error for index, way in ways.items() if way.error is not None}
-        errors = dict(zip(errors, _copies(list(errors.values())), strict=True))
-
-        def kind(index: int) -> Hashable:
-            return values[index].dtype, values[index].device, errors[index].dtype
-
-        for alike in grouped(errors, kind) if info.compiled else ():
-            parts = ([own[index] for index in alike] for own in (updates, values, errors))
-            for index in alike if subtracted_by_kernel(*parts) else ():
-                del ways[index]
-        for index, way in ways.items():
-            subtract(values[index], updates[index], way._replace(error=errors.get(index)))
+        info, values = self.info, copies(self.origin)
+        each = enumerate(zip(values, info.space.unflatten(step), active, strict=True))
+        steps = [Step(own, update, info.rounding(i)) for i, (own, update, moves) in each if moves]
+        try_steps(steps, info.compiled)
         if self.info.constraints is not None:
             self.info.constraints.clamp_(values, active)
         return values
@@ -193,13 +181,6 @@ class Evaluator:
         torch.set_rng_state(states[0])
         for device, state in zip(self._devices, states[1:], strict=True):
             torch.get_device_module(device).set_rng_state(state, device)
-
-
-def _copies(tensors: list[Tensor]) -> list[Tensor]:
-    copies = all_empty_like(tensors)
-    if tensors:
-        copy_all(copies, tensors)
-    return copies
 
 
 def _zero_anew(leaves: Sequence[Any]) -> None:

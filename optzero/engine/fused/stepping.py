@@ -1,6 +1,7 @@
-"""Takes a step off copies of 16-bit weights and their rounding errors, for a trial point."""
+"""Takes steps off copies of the weights, for a trial point, and leaves the state as it is."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -8,25 +9,51 @@ from optzero.engine.fused import kernels
 from optzero.engine.fused.codegen.layout import Grid
 from optzero.engine.fused.compiled import Call, build, has_kernels, reaches
 from optzero.engine.fused.passes import Pass
-from optzero.engine.state.rounding import ROUNDING
+from optzero.engine.lists import copies, grouped
+from optzero.engine.state.rounding import ROUNDING, Rounding, subtract
 
 
-def subtracted_by_kernel(
-    updates: Sequence[Tensor], weights: Sequence[Tensor], errors: Sequence[Tensor]
-) -> bool:
-    """Does what `rounding.subtract` would, to tensors that are alike in dtype and device.
+class Step(NamedTuple):
+    """The arguments of `rounding.subtract`."""
 
-    False, with nothing changed, if no kernel can. Eagerly it takes a dozen passes over memory.
+    weights: Tensor
+    update: Tensor
+    rounding: Rounding
+
+
+def try_steps(steps: Sequence[Step], compiled: bool) -> None:
+    """Subtracts each update from its weights, and changes no rounding error.
+
+    Compensated rounding takes a dozen passes over memory eagerly, so it may use a kernel.
     """
-    streams = {"update": list(updates), "param": list(weights), ROUNDING: list(errors)}
-    sizes, device = list(map(Tensor.numel, weights)), weights[0].device
+    for alike in grouped(steps, _kind):
+        kept = [step.rounding.error for step in alike if step.rounding.error is not None]
+        if not kept:
+            for step in alike:
+                subtract(*step)
+            continue
+        errors = copies(kept)
+        updates, weights = [step.update for step in alike], [step.weights for step in alike]
+        if not (compiled and _by_kernel({"update": updates, "param": weights, ROUNDING: errors})):
+            for step, error in zip(alike, errors, strict=True):
+                subtract(step.weights, step.update, Rounding(error))
+
+
+def _kind(step: Step) -> Hashable:
+    error = step.rounding.error
+    return None if error is None else (step.weights.dtype, step.weights.device, error.dtype)
+
+
+def _by_kernel(streams: dict[str, list[Tensor]]) -> bool:
+    """Runs a last pass that has no nodes. False, with nothing changed, if no kernel can."""
+    sizes, device = list(map(Tensor.numel, streams["param"])), streams["param"][0].device
     if not has_kernels(device) or not all(
         reaches(own, sizes, device) and all(map(Tensor.is_contiguous, own))
         for own in streams.values()
     ):
         return False
     first = {name: own[0].view(-1) for name, own in streams.items()}
-    no_nodes = Pass([], [], [], [], first, [], updates[0].dtype, narrow=True)
+    no_nodes = Pass([], [], [], [], first, [], first["update"].dtype, narrow=True)
     kernel = kernels.kernel_for(no_nodes, True, build)
     if kernel:
         Call(kernel, Grid(sizes, device)).run([kernel.numbers([], [])], list(streams.values()))

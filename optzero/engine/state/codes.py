@@ -17,13 +17,14 @@ from torch import Tensor
 from optzero.core.slots import Slot
 from optzero.engine.distributed import is_sharded
 from optzero.engine.state.params import Param
+from optzero.engine.state.rounding import NAN_BITS
 
 BLOCK = 64
 SCALE = ".scale"
 """Ends the key of a slot's scales. One that is negative marks a block without signs."""
 
 _DROPPED = 20  # Of the 23 bits after a float32's point.
-_NAN, _SIGN = 0x7FC00000, -(2**31)
+_SIGN = -(2**31)
 _WORTH_A_CALL = 4096
 
 
@@ -31,7 +32,7 @@ def encoded(values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
     """The codes and the scales of flat values, which fill whole blocks or a part of one."""
     blocks = values.float().view(-1, _width(values))
     carry = (2**15 if noise is None else noise.view(blocks.shape)) * 2 ** (_DROPPED - 16)
-    levels = (blocks.abs().view(torch.int32).clamp(max=_NAN) + carry) >> _DROPPED
+    levels = (blocks.abs().view(torch.int32).clamp(max=NAN_BITS) + carry) >> _DROPPED
     negative = blocks < 0
     unsigned = 1 - negative.int().amax(1, keepdim=True)
     base = (levels.amax(1, keepdim=True) - 127 - 128 * unsigned).clamp_(min=0)

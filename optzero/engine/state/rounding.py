@@ -16,7 +16,8 @@ ROUNDING = "rounding"
 
 _BELOW_A_TIE = 1 - 2**-8
 _FLOAT32_EPS = 2.0**-23
-_NAN = 0x7FC00000  # Adding noise to the bits of another NaN may overflow them.
+NAN_BITS = 0x7FC00000
+"""Those of a float32 NaN to which noise can be added. The bits of another may overflow."""
 
 
 class Rounding(NamedTuple):
@@ -109,7 +110,7 @@ def _without_last_bits(values: Tensor, dtype: torch.dtype) -> Tensor:
 def _by_chance(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
     """Float32 values, each rounded to one of its two neighbours in a dtype, as `noise` decides."""
     if dtype is torch.bfloat16:  # Its bits are the upper half of a float32's.
-        bits = (values.view(torch.int32) + noise).where(values == values, _NAN)
+        bits = (values.view(torch.int32) + noise).where(values == values, NAN_BITS)
         return (bits >> 16).to(torch.int16).view(dtype)
     eps, size = torch.finfo(dtype).eps, _size(values, dtype)
     # Up to half a gap either way. Float32 has only 13 more bits, in which the ends would tie.

@@ -195,10 +195,11 @@ class Body:
     ) -> Value | None:
         """The result of one of the formulas, computed in the dtype that torch would use."""
         formula = formula_of(name, named)
-        used = [key for key in named if f"{{{key}}}" in formula]
+        fields = set(re.findall(r"{(\w+)}", formula))
+        used = [key for key in named if key in fields]
+        missing = fields - {*used, *CONSTANTS, *self._language.words}
         options = named.keys() - {*used, "alpha", "exponent", "rounding_mode"}
-        fields = set(re.findall(r"{(\w+)}", formula)) - {*CONSTANTS, *self._language.words}
-        if not formula or fields != set(used) or any(named[key] is not None for key in options):
+        if not formula or missing or any(named[key] is not None for key in options):
             return None
         wide = dtype
         if name not in ("where", "masked_fill") and not name.startswith("logical"):
@@ -209,16 +210,14 @@ class Body:
         wide = torch.float32 if wide in LOW_PRECISION else wide
         # In one bit, Triton's sums wrap around, and true is negative.
         wide = torch.int32 if wide is torch.bool and not name.endswith(_ON_BITS) else wide
-        if ("{math}" in formula or "{inf}" in formula) and not wide.is_floating_point:
+        if fields & {"math", "inf"} and not wide.is_floating_point:
             return None
         if name == "nan_to_num":
             limits = {"nan": 0, "posinf": torch.finfo(dtype).max, "neginf": torch.finfo(dtype).min}
             values = {**values, **{key: own for key, own in limits.items() if named[key] is None}}
         masks = ("condition", "mask")
         terms = {key: self.cast(values[key], torch.bool if key in masks else wide) for key in used}
-        terms |= {
-            key: self.cast(own, wide) for key, own in CONSTANTS.items() if f"{{{key}}}" in formula
-        }
+        terms |= {key: self.cast(own, wide) for key, own in CONSTANTS.items() if key in fields}
         text = formula.format(**terms, **self._language.words)
         value = self._assigned(text, torch.bool if name in _TESTS else wide)
         return value if value.dtype is dtype else self._assigned(self.cast(value, dtype), dtype)

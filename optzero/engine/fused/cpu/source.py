@@ -120,7 +120,7 @@ class _Loops:
         self._places = {"entry": _ENTRY}
         self._types: dict[str, str] = {}
         self._depths: dict[str, int] = {}  # How many steps of its own loop lead to a value.
-        self._kept: dict[str, str] = {}  # The types of the values that a later loop reads.
+        self._kept: list[str] = []  # The values that a later loop reads.
 
     @property
     def last_over_entries(self) -> int:
@@ -166,7 +166,7 @@ class _Loops:
             if name == "entry" or earlier == place or not _is_over_entries(earlier):
                 return name
             if name not in self._kept:
-                self._kept[name] = self._types[name].replace("bool", "int32")
+                self._kept.append(name)
                 self._statements[earlier].append(f"kept_{name}[lane] = {name};")
             return f"to<{self._types[name]}>(kept_{name}[lane])"
 
@@ -182,7 +182,8 @@ class _Loops:
         return {name: "\n".join(lines) for name, lines in parts.items()}
 
     def _rows(self) -> Iterator[str]:
-        yield from (f"{kind} kept_{name}[{BLOCK}];" for name, kind in self._kept.items())
+        for name in self._kept:  # No vector loads a bool.
+            yield f"{self._types[name].replace('bool', 'int32')} kept_{name}[{BLOCK}];"
         for place in sorted(self._statements.keys() - {_PROGRAM, _LAST}):
             own = self._statements[place]
             yield from [_LOOP, *own, "}}"] if _is_over_entries(place) else own
